@@ -1,0 +1,1 @@
+"""Restante: webhook and notification delivery that never loses a message."""

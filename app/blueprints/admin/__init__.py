@@ -1,0 +1,8 @@
+"""The admin panel: staff, across all tenants."""
+
+from flask import Blueprint
+
+from app.blueprints.pages import mount_shared_pages
+
+blueprint = Blueprint("admin", __name__, url_prefix="/admin")
+mount_shared_pages(blueprint)

@@ -1,0 +1,33 @@
+from typing import Any
+
+from flask import Response, g
+
+from app.blueprints.api.wire import blueprint, body, fields, page_reply, query, reply
+from app.models import Source
+from app.services import sources
+
+
+@blueprint.post("/sources")
+def create_source() -> Response:
+    source, token = sources.create_source(g.actor, body(sources.NewSource))
+    return reply(_present(source) | {"api_key": token}, 201)
+
+
+@blueprint.get("/sources")
+def list_sources() -> Response:
+    _, paging = query()
+    return page_reply(sources.list_sources(g.actor, paging), _present)
+
+
+@blueprint.get("/sources/<id:source_id>")
+def get_source(source_id: str) -> Response:
+    return reply(_present(sources.get_source(g.actor, source_id)))
+
+
+@blueprint.patch("/sources/<id:source_id>")
+def update_source(source_id: str) -> Response:
+    return reply(_present(sources.update_source(g.actor, source_id, body(sources.SourceChanges))))
+
+
+def _present(source: Source) -> dict[str, Any]:
+    return fields(source, "id tenant_id name rate_limit created_at")

@@ -1,0 +1,41 @@
+"""Cookies and response headers."""
+
+from datetime import timedelta
+
+from flask import Flask, Response, request
+from flask.sessions import SecureCookieSessionInterface
+
+from app.settings import current_settings
+
+_PAGE_HEADERS = {
+    # Bootstrap draws its check boxes with data: images.
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "img-src 'self' data:; font-src 'self'; connect-src 'self'; form-action 'self'; "
+    "base-uri 'none'; frame-ancestors 'none'",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
+
+class _Sessions(SecureCookieSessionInterface):
+    def get_cookie_secure(self, app: Flask) -> bool:
+        return request.is_secure or (current_settings().public_url or "").startswith("https:")
+
+
+def init_app(app: Flask) -> None:
+    app.session_interface = _Sessions()
+    app.config.update(
+        SESSION_COOKIE_NAME="restante_session",
+        SESSION_COOKIE_SAMESITE="Lax",
+        PERMANENT_SESSION_LIFETIME=timedelta(days=7),
+        # A form stays good for as long as its session: a page left open overnight still works.
+        WTF_CSRF_TIME_LIMIT=None,
+    )
+    app.after_request(_add_headers)
+
+
+def _add_headers(response: Response) -> Response:
+    response.headers["X-Content-Type-Options"] = "nosniff"
+    if response.mimetype == "text/html":
+        response.headers.update(_PAGE_HEADERS)
+    return response

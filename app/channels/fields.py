@@ -1,0 +1,60 @@
+"""Checks on the config fields that kinds have in common."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from yarl import URL
+
+from app.channels.guard import is_allowed
+from app.errors import Invalid
+from app.settings import Network
+
+_HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]{1,100}")
+_HEADER_VALUE = re.compile(r"[\x20-\x7e]{0,4096}")
+_HOST = re.compile(r"([a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}\.?|[0-9a-f:.]+")
+_OUR_HEADERS = re.compile(
+    r"webhook-(id|timestamp|signature)|content-(type|length|encoding)|host|connection"
+    r"|transfer-encoding|accept-encoding|upgrade|expect|te|trailer",
+    re.IGNORECASE,
+)
+
+
+def check_url(text: str, allowed_networks: Sequence[Network], field: str = "config.url") -> None:
+    """Refuse early what could never be sent. The guard has the last word, when dialling."""
+
+    def invalid(problem: str) -> Invalid:
+        return Invalid(f"{field}: {problem}", field=field)
+
+    try:
+        url = URL(text)
+        usable = url.scheme in ("http", "https") and url.port and url.host
+    except ValueError:
+        usable = False
+    if not usable or not _HOST.fullmatch(host := url.raw_host or "") or text != text.strip():
+        raise invalid("Expected a URL such as https://example.com/hooks.")
+    if url.user or url.password:
+        raise invalid("Put credentials in an Authorization header, not in the URL.")
+    if ":" not in host and not host.replace(".", "").isdigit():
+        return
+    try:
+        allowed = is_allowed(host, allowed_networks)
+    except ValueError:
+        raise invalid(f"{host} is not a valid IP address.") from None
+    if not allowed:
+        raise invalid(
+            f"{host} is a private or reserved address. "
+            "The operator can allow its network with RESTANTE_ALLOWED_NETWORKS."
+        )
+
+
+def check_headers(headers: Mapping[str, str], field: str = "config.headers") -> None:
+    for name, value in headers.items():
+        if not _HEADER_NAME.fullmatch(name):
+            problem = "A header's name may hold only letters, digits and dashes."
+        elif _OUR_HEADERS.fullmatch(name):
+            problem = f"{name} is set by Restante."
+        elif not _HEADER_VALUE.fullmatch(value):
+            problem = f"The value of {name} must be up to 4,096 printable ASCII characters."
+        else:
+            continue
+        raise Invalid(f"{field}: {problem}", field=field)

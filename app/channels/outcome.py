@@ -1,0 +1,35 @@
+"""What came of one try."""
+
+from enum import StrEnum
+
+import msgspec
+
+from app.causes import Cause
+
+
+class Verdict(StrEnum):
+    SENT = "sent"
+    RETRY = "retry"
+    # Trying again would not help this message.
+    FAIL = "fail"
+    # The destination asked for nothing more.
+    GONE = "gone"
+    # Our own failures. They do not use up the channel's retry schedule.
+    FAULT = "fault"
+    INTERRUPTED = "interrupted"
+
+
+class Outcome(msgspec.Struct, gc=False):
+    verdict: Verdict
+    cause: Cause | None = None
+    error: str | None = None
+    status_code: int | None = None
+    reply: bytes | None = None
+    retry_after: float | None = None
+    provider_message_id: str | None = None
+    duration_ms: int | None = None
+
+    @property
+    def overloaded(self) -> bool:
+        """Whether the receiver showed that it wants fewer requests at once."""
+        return self.cause is Cause.TIMEOUT or self.status_code in (429, 502, 503, 504)

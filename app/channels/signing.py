@@ -1,0 +1,36 @@
+"""Standard Webhooks signatures."""
+
+import base64
+import hmac
+import secrets
+from collections.abc import Iterable
+
+import msgspec
+
+_PREFIX = "whsec_"
+
+
+class SigningKey(msgspec.Struct, frozen=True):
+    secret: str
+    # Unix time at which a replaced key stops signing.
+    expires: float | None = None
+
+
+def new_signing_key() -> SigningKey:
+    return SigningKey(_PREFIX + base64.b64encode(secrets.token_bytes(32)).decode())
+
+
+def signature_headers(
+    keys: Iterable[SigningKey], webhook_id: str, timestamp: int, body: bytes
+) -> dict[str, str]:
+    content = f"{webhook_id}.{timestamp}.".encode() + body
+    digests = (
+        hmac.digest(base64.b64decode(key.secret.removeprefix(_PREFIX)), content, "sha256")
+        for key in keys
+        if key.expires is None or timestamp < key.expires
+    )
+    return {
+        "webhook-id": webhook_id,
+        "webhook-timestamp": str(timestamp),
+        "webhook-signature": " ".join(f"v1,{base64.b64encode(raw).decode()}" for raw in digests),
+    }

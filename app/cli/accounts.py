@@ -1,0 +1,77 @@
+"""Commands that create tenants, users and keys."""
+
+import sys
+
+import click
+
+from app.cli.common import json_option, print_json, uses_database
+from app.models import Role
+from app.services import keys, tenants, users
+from app.services.actors import cli_actor
+from app.validation import Name, convert
+
+tenant = click.Group("tenant", help="Manage tenants.")
+user = click.Group("user", help="Manage the people who sign in.")
+key = click.Group("key", help="Manage API keys.")
+
+
+@tenant.command("create")
+@click.argument("name")
+@click.option(
+    "--rate-limit",
+    type=int,
+    default=tenants.DEFAULT_RATE_LIMIT,
+    show_default=True,
+    help="Messages a second; 0 for no limit.",
+)
+@json_option
+@uses_database
+def create_tenant(name: str, rate_limit: int, as_json: bool) -> None:
+    """Create a tenant and its first API key."""
+    new = convert({"name": name, "rate_limit": rate_limit}, tenants.NewTenant)
+    created, token = tenants.create_tenant(cli_actor(), new)
+    print_json({"id": created.id, "name": created.name, "api_key": token})
+    if not as_json:
+        click.echo("Keep the API key: it cannot be shown again.", err=True)
+
+
+@user.command("create")
+@click.argument("email")
+@click.option("--tenant", "tenant_name", help="A tenant's name or id. Without it, staff.")
+@click.option(
+    "--role",
+    type=click.Choice([role.value for role in Role]),
+    help="By default owner in a tenant, admin for staff.",
+)
+@click.option("--password-stdin", is_flag=True, help="Read the password from standard input.")
+@uses_database
+def create_user(
+    email: str, tenant_name: str | None, role: str | None, password_stdin: bool
+) -> None:
+    """Create a tenant's user, or a member of staff."""
+    actor = cli_actor()
+    tenant_id = None if tenant_name is None else tenants.find_tenant(actor, tenant_name).id
+    role = role or (Role.OWNER if tenant_id else Role.ADMIN).value
+    created = users.create_user(actor, email, _read_password(password_stdin), role, tenant_id)
+    click.echo(f"Created {created.email} as {created.role}.")
+
+
+def _read_password(from_stdin: bool) -> str:
+    if from_stdin:
+        return sys.stdin.readline().rstrip("\r\n")
+    return str(click.prompt("Password", hide_input=True, confirmation_prompt=True, err=True))
+
+
+@key.command("create")
+@click.option("--staff", is_flag=True, help="A key that creates tenants and can act for any.")
+@click.option("--tenant", "tenant_name", help="A key for this tenant, by name or id.")
+@click.option("--name", default="Command line", help="What the key is for.")
+@uses_database
+def create_key(staff: bool, tenant_name: str | None, name: str) -> None:
+    """Create an API key and print it. It cannot be shown again."""
+    if staff == (tenant_name is not None):
+        raise click.ClickException("Give either --staff or --tenant NAME.")
+    actor = cli_actor()
+    tenant_id = None if tenant_name is None else tenants.find_tenant(actor, tenant_name).id
+    _, token = keys.create_key(actor, convert(name, Name, within="name"), tenant_id)
+    click.echo(token)

@@ -1,0 +1,20 @@
+"""`flask export`."""
+
+import sys
+
+import click
+
+from app.cli.common import filter_options, uses_database
+from app.services.actors import cli_actor
+from app.services.export import csv_chunks
+from app.services.filters import parse_filter
+
+
+@click.command()
+@filter_options
+@uses_database
+def export(**filters: str | None) -> None:
+    """Write deliveries as CSV to standard output, newest first."""
+    actor = cli_actor()
+    sys.stdout.buffer.writelines(csv_chunks(actor, parse_filter(actor, filters)))
+    sys.stdout.buffer.flush()

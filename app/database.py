@@ -1,0 +1,125 @@
+"""The two ways into PostgreSQL: the ORM session, and single statements for the hot path."""
+
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Any
+
+import msgspec
+import psycopg
+import sqlalchemy as sa
+from flask import Flask
+from flask_sqlalchemy import SQLAlchemy
+from sqlalchemy.orm import DeclarativeBase
+
+from app.settings import Settings
+
+_HOT_PATH = "hot_path"
+
+# Errors that mean "try again later", not "this statement is wrong".
+UNAVAILABLE = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError)
+
+
+class Base(DeclarativeBase):
+    metadata = sa.MetaData(
+        naming_convention={
+            "pk": "%(table_name)s_pkey",
+            "fk": "%(table_name)s_%(column_0_name)s_fkey",
+            "uq": "%(table_name)s_%(column_0_N_name)s_key",
+            "ck": "%(table_name)s_%(constraint_name)s",
+            "ix": "%(table_name)s_%(column_0_N_name)s_idx",
+        }
+    )
+    type_annotation_map = {  # noqa: RUF012
+        str: sa.Text(),
+        bytes: sa.LargeBinary(),
+        datetime: sa.DateTime(timezone=True),
+    }
+
+
+db = SQLAlchemy(metadata=Base.metadata, session_options={"expire_on_commit": False})
+
+
+def init_database(app: Flask, settings: Settings) -> None:
+    url = sa.make_url(settings.database_url).set(drivername="postgresql+psycopg")
+    connect = {"connect_timeout": 5, "application_name": "restante"}
+    app.config["SQLALCHEMY_DATABASE_URI"] = url
+    app.config["SQLALCHEMY_ENGINE_OPTIONS"] = {
+        "hide_parameters": True,
+        "pool_pre_ping": True,
+        # Filters meet very uneven data, so each query is planned for its own values.
+        "connect_args": connect | {"prepare_threshold": None},
+    }
+    app.config["SQLALCHEMY_BINDS"] = {
+        _HOT_PATH: {
+            "url": url,
+            "hide_parameters": True,
+            "isolation_level": "AUTOCOMMIT",
+            "pool_reset_on_return": None,
+            "connect_args": connect | {"prepare_threshold": 0},
+        }
+    }
+    db.init_app(app)
+    with app.app_context():
+        _set_on_connect(db.engine, jit="off", timezone="UTC")
+        # The jobs table swings between empty and huge faster than its statistics follow.
+        # Every hot statement goes by an index, so the planner is left no other choice.
+        _set_on_connect(
+            db.engines[_HOT_PATH],
+            jit="off",
+            timezone="UTC",
+            enable_seqscan="off",
+            enable_bitmapscan="off",
+            plan_cache_mode="force_generic_plan",
+        )
+
+
+def _set_on_connect(engine: sa.Engine, **parameters: str) -> None:
+    @sa.event.listens_for(engine, "connect")
+    def configure(connection: psycopg.Connection[Any], _record: object) -> None:
+        for name, value in parameters.items():
+            connection.execute("SELECT set_config(%s, %s, false)", (name, value), prepare=False)
+        connection.commit()
+
+
+def disconnect() -> None:
+    db.session.remove()
+    for engine in db.engines.values():
+        engine.dispose()
+
+
+def hot_connection() -> sa.Connection:
+    """A connection on which each statement commits by itself, in one round trip."""
+    return db.engines[_HOT_PATH].connect()
+
+
+def run(connection: sa.Connection, statement: str, **parameters: Any) -> Sequence[Any]:
+    """Run hand-written SQL with `%(name)s` parameters, and return its rows, if any."""
+    result = connection.exec_driver_sql(statement, parameters)
+    return result.all() if result.returns_rows else []
+
+
+def run_alone(statement: str, **parameters: Any) -> Sequence[Any]:
+    """Run one statement as its own transaction."""
+    with hot_connection() as connection:
+        return run(connection, statement, **parameters)
+
+
+def as_json(value: object) -> str:
+    """Many rows as one parameter: far quicker to encode than an array for each column."""
+    return msgspec.json.encode(value).decode()
+
+
+def as_array(ids: Iterable[str]) -> str:
+    """Our own ids as a `text[]` literal. They need no quoting; never pass users' text."""
+    return "{" + ",".join(ids) + "}"
+
+
+def database_now() -> datetime:
+    """The clock that every stored time comes from."""
+    now: datetime = db.session.execute(sa.select(sa.func.clock_timestamp())).scalar_one()
+    return now
+
+
+def outage_reason(error: Exception) -> str:
+    """Why PostgreSQL was unavailable, in one line and without the statement."""
+    return str(getattr(error, "orig", error)).partition("\n")[0].rpartition("failed: ")[2]

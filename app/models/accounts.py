@@ -1,0 +1,85 @@
+"""Who is using Restante: tenants, their people, and their senders."""
+
+import secrets
+from datetime import datetime
+from enum import StrEnum
+
+import sqlalchemy as sa
+from sqlalchemy.orm import Mapped, mapped_column, relationship
+
+from app.database import Base
+from app.models.columns import Now, Zero, belongs_to, id_column
+
+
+class Role(StrEnum):
+    OWNER = "owner"
+    OPERATOR = "operator"
+    VIEWER = "viewer"
+    ADMIN = "admin"
+    SUPPORT = "support"
+
+
+TENANT_ROLES = (Role.OWNER, Role.OPERATOR, Role.VIEWER)
+STAFF_ROLES = (Role.ADMIN, Role.SUPPORT)
+
+
+class Tenant(Base):
+    __tablename__ = "tenants"
+    __table_args__ = (sa.Index("tenants_name_key", sa.text("lower(name)"), unique=True),)
+
+    id: Mapped[str] = id_column("ten")
+    name: Mapped[str]
+    rate_limit: Mapped[int]
+    # Rises whenever a channel's route changes; see Route.
+    routing_version: Mapped[Zero]
+    created_at: Mapped[Now]
+
+
+class User(Base):
+    """Someone who signs in: a tenant's member, or staff if there is no tenant."""
+
+    __tablename__ = "users"
+    __table_args__ = (
+        sa.Index("users_email_key", sa.text("lower(email)"), unique=True),
+        sa.CheckConstraint("(tenant_id IS NULL) = (role IN ('admin', 'support'))", name="role"),
+    )
+
+    id: Mapped[str] = id_column("usr")
+    tenant_id: Mapped[str | None] = belongs_to("tenants", index=True)
+    email: Mapped[str]
+    role: Mapped[str]
+    password_hash: Mapped[str]
+    # Sessions carry this, not the id, so replacing it signs the user out everywhere.
+    session_token: Mapped[str] = mapped_column(unique=True, default=lambda: secrets.token_hex(24))
+    created_at: Mapped[Now]
+
+    tenant: Mapped[Tenant | None] = relationship(lazy="joined")
+
+
+class Source(Base):
+    __tablename__ = "sources"
+    __table_args__ = (
+        sa.Index("sources_name_key", "tenant_id", sa.text("lower(name)"), unique=True),
+    )
+
+    id: Mapped[str] = id_column("src")
+    tenant_id: Mapped[str] = belongs_to("tenants")
+    name: Mapped[str]
+    rate_limit: Mapped[int]
+    created_at: Mapped[Now]
+
+
+class ApiKey(Base):
+    """A staff key has no tenant; a source key has a source and only sends."""
+
+    __tablename__ = "api_keys"
+
+    id: Mapped[str] = id_column("key")
+    tenant_id: Mapped[str | None] = belongs_to("tenants", index=True)
+    source_id: Mapped[str | None] = belongs_to("sources", index=True)
+    name: Mapped[str]
+    key_hash: Mapped[bytes] = mapped_column(unique=True)
+    # The key's last characters, to tell keys apart.
+    hint: Mapped[str]
+    created_at: Mapped[Now]
+    revoked_at: Mapped[datetime | None]

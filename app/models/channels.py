@@ -1,0 +1,50 @@
+"""Where messages go."""
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import ARRAY
+from sqlalchemy.orm import Mapped, mapped_column, relationship
+
+from app.database import Base
+from app.models.accounts import Tenant
+from app.models.columns import Now, belongs_to, id_column
+
+
+class Channel(Base):
+    __tablename__ = "channels"
+    __table_args__ = (
+        sa.Index("channels_name_key", "tenant_id", sa.text("lower(name)"), unique=True),
+    )
+
+    id: Mapped[str] = id_column("chn")
+    tenant_id: Mapped[str] = belongs_to("tenants")
+    name: Mapped[str]
+    kind: Mapped[str]
+    # The config and signing keys, encrypted.
+    sealed: Mapped[str]
+    # The destination without its secrets, for lists.
+    target: Mapped[str]
+    topics: Mapped[list[str]] = mapped_column(ARRAY(sa.Text))
+    retry_schedule: Mapped[list[float]] = mapped_column(ARRAY(sa.Double))
+    max_in_flight: Mapped[int]
+    active: Mapped[bool]
+    created_at: Mapped[Now]
+
+    tenant: Mapped[Tenant] = relationship(lazy="joined", innerjoin=True)
+
+
+class Route(Base):
+    """How a channel was addressed from one routing version of its tenant until another.
+
+    A version never changes, so ingest can cache it, and a message's version explains for good
+    why a channel did or did not get it.
+    """
+
+    __tablename__ = "routes"
+
+    channel_id: Mapped[str] = belongs_to("channels", primary_key=True)
+    since: Mapped[int] = mapped_column(primary_key=True)
+    until: Mapped[int | None]
+    tenant_id: Mapped[str] = belongs_to("tenants", index=True)
+    name: Mapped[str]
+    kind: Mapped[str]
+    topics: Mapped[list[str]] = mapped_column(ARRAY(sa.Text))

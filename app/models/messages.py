@@ -1,0 +1,64 @@
+"""What sources sent.
+
+Busy tables have no foreign key to tenants, sources or channels: every insert would lock the
+same few parent rows.
+"""
+
+from datetime import datetime
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import JSONB
+from sqlalchemy.orm import Mapped, mapped_column
+
+from app.database import Base
+from app.models.columns import Key, Now, id_column, partial_index
+
+
+class Message(Base):
+    __tablename__ = "messages"
+    __table_args__ = (
+        sa.Index("messages_by_time", "created_at", "id"),
+        sa.Index("messages_by_tenant", "tenant_id", "created_at", "id"),
+        sa.Index("messages_by_type", "type", "created_at", "id"),
+        *(
+            partial_index(f"messages_by_{key}", key, "created_at", "id", where=f"{key} IS NOT NULL")
+            for key in ("correlation_id", "dedupe_key", "idempotency_key")
+        ),
+        sa.Index(
+            "messages_by_recipient",
+            sa.text("jsonb_path_query_array(recipient, '$.*'::jsonpath)"),
+            postgresql_using="gin",
+            postgresql_where=sa.text("recipient IS NOT NULL"),
+        ),
+    )
+
+    id: Mapped[str] = id_column("msg")
+    tenant_id: Mapped[Key]
+    source_id: Mapped[Key]
+    type: Mapped[Key]
+    # The bytes as received. JSONB would reorder keys, rewrite numbers and refuse NUL.
+    data: Mapped[bytes | None] = mapped_column(deferred=True)
+    title: Mapped[str | None]
+    body: Mapped[str | None]
+    severity: Mapped[str | None]
+    recipient: Mapped[dict[str, str] | None] = mapped_column(JSONB(none_as_null=True))
+    named_channels: Mapped[list[str] | None] = mapped_column(JSONB(none_as_null=True))
+    routing_version: Mapped[int]
+    correlation_id: Mapped[Key | None]
+    dedupe_key: Mapped[Key | None]
+    dedupe_count: Mapped[int] = mapped_column(server_default="1")
+    idempotency_key: Mapped[Key | None]
+    expires_at: Mapped[datetime | None]
+    created_at: Mapped[Now]
+
+
+class IdempotencyKey(Base):
+    """A request that was accepted, and the reply that a repeat of it gets."""
+
+    __tablename__ = "idempotency_keys"
+
+    source_id: Mapped[Key] = mapped_column(primary_key=True)
+    key: Mapped[Key] = mapped_column(primary_key=True)
+    request_hash: Mapped[bytes]
+    reply: Mapped[bytes]
+    created_at: Mapped[Now]

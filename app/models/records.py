@@ -1,0 +1,47 @@
+"""What happened, and who did it. Rows are only ever added."""
+
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import JSONB
+from sqlalchemy.orm import Mapped, mapped_column
+
+from app.database import Base
+from app.models.columns import Key, Now, id_column
+
+
+class Event(Base):
+    __tablename__ = "events"
+    __table_args__ = (
+        # One terminal event for each round of a delivery, whoever gets there first.
+        sa.UniqueConstraint("delivery_id", "retry_count"),
+        sa.Index("events_by_tenant", "tenant_id", "id"),
+    )
+
+    id: Mapped[str] = id_column("evt")
+    tenant_id: Mapped[Key]
+    type: Mapped[Key]
+    delivery_id: Mapped[Key]
+    retry_count: Mapped[int]
+    correlation_id: Mapped[Key | None]
+    created_at: Mapped[Now]
+
+
+class AuditEntry(Base):
+    __tablename__ = "audit"
+    __table_args__ = (
+        sa.Index("audit_by_tenant", "tenant_id", "id"),
+        sa.Index("audit_by_resource", "resource_id", "id"),
+        sa.Index("audit_by_action", "action", "id"),
+    )
+
+    id: Mapped[int] = mapped_column(sa.BigInteger, sa.Identity(), primary_key=True)
+    tenant_id: Mapped[Key | None]
+    actor: Mapped[str]
+    # As the actor was called then: users and keys can be removed.
+    actor_name: Mapped[str]
+    action: Mapped[Key]
+    resource_type: Mapped[str]
+    resource_id: Mapped[Key]
+    details: Mapped[dict[str, Any] | None] = mapped_column(JSONB(none_as_null=True))
+    created_at: Mapped[Now]

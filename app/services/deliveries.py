@@ -1,0 +1,120 @@
+"""Reading deliveries."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from app.database import db
+from app.errors import NotFound
+from app.models import Attempt, Channel, Delivery, Job, Message, Status, Tenant
+from app.services import redaction
+from app.services.actors import Actor
+from app.services.filters import DeliveryFilter
+from app.services.paging import Page, Paging, cut_page, read_cursor
+
+ORDER = (Delivery.updated_at, Delivery.id)
+
+# A replay clears the last error, so having one means that a try has failed since. The delivery
+# may still have retries to come.
+REPLAY_OUTCOME = sa.case(
+    (Delivery.status.in_([Status.SENT.value, Status.DELIVERED.value]), "sent"),
+    (Delivery.last_error.is_not(None), "failed_again"),
+    else_="waiting",
+)
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A delivery with what is shown beside it."""
+
+    delivery: Delivery
+    tenant_name: str
+    channel_name: str
+    channel_active: bool
+    next_try_at: datetime | None
+    preview: str
+
+
+def newest_first(
+    actor: Actor, where: DeliveryFilter, limit: int, before: tuple[Any, ...] | None
+) -> sa.Subquery:
+    """The matches that precede a position in ORDER.
+
+    Every index has the status ahead of the time, so each status is read by itself and merged.
+    """
+    per_status = [
+        sa.select(Delivery.__table__)
+        .where(replace(where, status=status).where(actor))
+        .where(sa.tuple_(*ORDER) < before if before else sa.true())
+        .order_by(*(key.desc() for key in ORDER))
+        .limit(limit)
+        for status in ([where.status] if where.status else Status)
+    ]
+    merged = sa.union_all(*(sa.select(each.subquery()) for each in per_status)).subquery()
+    order = (merged.c.updated_at.desc(), merged.c.id.desc())
+    return sa.select(merged).order_by(*order).limit(limit).subquery()
+
+
+def list_deliveries(actor: Actor, where: DeliveryFilter, paging: Paging) -> Page[Listed]:
+    matches = newest_first(actor, where, paging.limit + 1, read_cursor(paging, ORDER))
+    delivery = sa.orm.aliased(Delivery, matches)
+    size = redaction.PREVIEW_SOURCE_BYTES
+    rows = db.session.execute(
+        sa.select(
+            delivery,
+            Tenant.name,
+            Channel.name,
+            Channel.active,
+            sa.select(Job.due_at)
+            .where(Job.delivery_id == delivery.id, delivery.status == Status.PENDING.value)
+            .scalar_subquery(),
+            sa.func.substr(Message.data, 1, size),
+            sa.func.left(sa.func.concat_ws(": ", Message.title, Message.body), size),
+        )
+        .join(Message, Message.id == delivery.message_id)
+        .join(Channel, Channel.id == delivery.channel_id)
+        .join(Tenant, Tenant.id == delivery.tenant_id)
+        .order_by(delivery.updated_at.desc(), delivery.id.desc())
+        .execution_options(populate_existing=True)
+    )
+    listed = [
+        Listed(found, tenant, channel, active, due_at, redaction.preview(data, text))
+        for found, tenant, channel, active, due_at, data, text in rows
+    ]
+    return cut_page(listed, paging, lambda row: (row.delivery.updated_at, row.delivery.id))
+
+
+def get_delivery(actor: Actor, delivery_id: str) -> Listed:
+    for listed in list_deliveries(actor, DeliveryFilter(ids=(delivery_id,)), Paging()).items:
+        return listed
+    raise NotFound("There is no such delivery.")
+
+
+def attempts_of(delivery: Delivery) -> Sequence[Attempt]:
+    """Oldest first, across replays."""
+    query = sa.select(Attempt).where(Attempt.delivery_id == delivery.id)
+    return db.session.scalars(query.order_by(Attempt.retry_count, Attempt.number)).all()
+
+
+def count_up_to(actor: Actor, where: DeliveryFilter, limit: int | None = None) -> int:
+    matches = sa.select(sa.literal(1)).select_from(Delivery).where(where.where(actor)).limit(limit)
+    return db.session.execute(
+        sa.select(sa.func.count()).select_from(matches.subquery())
+    ).scalar_one()
+
+
+def count_outcomes(actor: Actor, where: DeliveryFilter) -> Counter[str]:
+    """How replayed deliveries have fared, by REPLAY_OUTCOME."""
+    outcome = REPLAY_OUTCOME.label("outcome")
+    query = sa.select(outcome, sa.func.count()).where(where.where(actor)).group_by(outcome)
+    return Counter(dict(db.session.execute(query).all()))
+
+
+def unknown_ids(actor: Actor, ids: Sequence[str]) -> list[str]:
+    query = sa.select(Delivery.id).where(DeliveryFilter(ids=tuple(ids)).where(actor))
+    known = set(db.session.scalars(query))
+    return [id for id in ids if id not in known]

@@ -1,0 +1,105 @@
+"""The one filter that pages, API, CSV and CLI share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, tzinfo
+from enum import StrEnum
+from typing import TypeVar
+
+import sqlalchemy as sa
+
+from app.causes import Cause
+from app.database import database_now
+from app.errors import Invalid
+from app.models import Delivery, Status
+from app.services import channels, tenants
+from app.services.actors import Actor, Permission
+from app.times import parse_time
+from app.validation import Label, convert
+
+E = TypeVar("E", bound=StrEnum)
+
+FILTER_NAMES = ("tenant", "channel", "status", "cause", "type", "from", "to")
+
+
+@dataclass(frozen=True)
+class DeliveryFilter:
+    tenant_id: str | None = None
+    channel_id: str | None = None
+    status: Status | None = None
+    cause: Cause | None = None
+    type: str | None = None
+    # Both ends are included. They apply to `updated_at`, which for a dead letter is when it failed.
+    since: datetime | None = None
+    until: datetime | None = None
+    ids: tuple[str, ...] | None = None
+
+    def where(self, actor: Actor) -> sa.ColumnElement[bool]:
+        """The condition on deliveries. It always holds the actor to their tenant."""
+        actor.require(Permission.READ)
+        equal = (
+            (Delivery.tenant_id, self.tenant_id),
+            (Delivery.channel_id, self.channel_id),
+            (Delivery.status, self.status),
+            (Delivery.cause, self.cause),
+            (Delivery.type, self.type),
+        )
+        conditions = [column == str(value) for column, value in equal if value is not None]
+        if self.since:
+            conditions.append(Delivery.updated_at >= self.since)
+        if self.until:
+            conditions.append(Delivery.updated_at <= self.until)
+        if self.ids is not None:
+            conditions.append(Delivery.id == sa.any_(sa.literal(list(self.ids), sa.ARRAY(sa.Text))))
+        return sa.and_(actor.owns(Delivery.tenant_id), *conditions)
+
+    @property
+    def narrows(self) -> bool:
+        """Whether it chooses among deliveries by more than their status."""
+        return replace(self, status=None) != DeliveryFilter()
+
+    def until_now(self) -> "DeliveryFilter":
+        """Leave out whatever changes from here on, so that bulk work meets no row twice."""
+        now = database_now()
+        return replace(self, until=min(self.until or now, now))
+
+
+def parse_filter(
+    actor: Actor, values: Mapping[str, str | None], zone: tzinfo = UTC
+) -> DeliveryFilter:
+    """Read FILTER_NAMES as users type them. Blank values are left out."""
+    given = filled(values, FILTER_NAMES)
+    tenant = tenants.find_tenant(actor, given["tenant"]) if "tenant" in given else None
+    within = replace(actor, tenant_id=tenant.id) if tenant else actor
+    since, until = parse_period(given, zone)
+    return DeliveryFilter(
+        tenant_id=tenant.id if tenant else None,
+        channel_id=channels.find_channel(within, given["channel"]).id
+        if "channel" in given
+        else None,
+        status=_choice(Status, given, "status"),
+        cause=_choice(Cause, given, "cause"),
+        type=given.get("type"),
+        since=since,
+        until=until,
+    )
+
+
+def filled(values: Mapping[str, str | None], names: tuple[str, ...]) -> dict[str, str]:
+    stripped = {name: (values.get(name) or "").strip() for name in names}
+    return {name: convert(text, Label, within=name) for name, text in stripped.items() if text}
+
+
+def parse_period(given: Mapping[str, str], zone: tzinfo) -> tuple[datetime | None, datetime | None]:
+    since = parse_time(given["from"], "from", zone) if "from" in given else None
+    until = parse_time(given["to"], "to", zone, end_of_day=True) if "to" in given else None
+    if since and until and since > until:
+        raise Invalid("from: This is later than `to`.", field="from")
+    return since, until
+
+
+def _choice(choices: type[E], given: Mapping[str, str], name: str) -> E | None:
+    try:
+        return choices(given[name].lower()) if name in given else None
+    except ValueError:
+        raise Invalid(f"{name}: Expected one of {', '.join(choices)}.", field=name) from None

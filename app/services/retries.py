@@ -1,0 +1,31 @@
+"""When a failed try is followed by another."""
+
+import random
+from collections.abc import Sequence
+
+from app.channels.outcome import Outcome, Verdict
+
+_MINUTE, _HOUR = 60, 3600
+# Ten tries over about three days.
+DEFAULT_SCHEDULE = (5, 5 * _MINUTE, 30 * _MINUTE, *(n * _HOUR for n in (2, 5, 10, 14, 20, 24)))
+JITTER = 0.2
+MAX_RETRY_AFTER = 6 * _HOUR
+
+# The try at which our own failures make a dead letter. A crash is rarely the fault of any one
+# delivery, so it is forgiven more often.
+FAULT_LIMITS = {Verdict.FAULT: 3, Verdict.INTERRUPTED: 10}
+_FAULT_DELAYS = {Verdict.FAULT: 1.0, Verdict.INTERRUPTED: 0.0}
+
+
+def next_delay(
+    outcome: Outcome, schedule: Sequence[float], attempts: int, earlier_faults: int
+) -> float | None:
+    """Seconds until the next try, or None if this one was the last. `attempts` includes it."""
+    if outcome.verdict in FAULT_LIMITS:
+        spent = earlier_faults + 1 >= FAULT_LIMITS[outcome.verdict]
+        return None if spent else _FAULT_DELAYS[outcome.verdict]
+    failures = attempts - earlier_faults
+    if outcome.verdict is not Verdict.RETRY or failures > len(schedule):
+        return None
+    scheduled = schedule[failures - 1] * random.uniform(1 - JITTER, 1 + JITTER)
+    return max(scheduled, min(outcome.retry_after or 0, MAX_RETRY_AFTER))

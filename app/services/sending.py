@@ -1,0 +1,41 @@
+"""One try at one message: whatever goes wrong, the result is an outcome without secrets."""
+
+import time
+import traceback
+
+import structlog
+
+from app.causes import Cause
+from app.channels import ADAPTERS
+from app.channels.contract import Outgoing
+from app.channels.http import Http, NoReply
+from app.channels.outcome import Outcome, Verdict
+from app.services import vault
+from app.services.redaction import scrub
+
+log = structlog.get_logger()
+
+
+async def try_once(
+    http: Http, secret_key: str, kind: str, sealed: str, message: Outgoing
+) -> Outcome:
+    started = time.monotonic()
+    try:
+        adapter, destination = ADAPTERS[kind], vault.unseal(secret_key, kind, sealed)
+        outcome = await adapter.send(http, destination, message)
+        if outcome.reply:
+            outcome.reply = scrub(outcome.reply, adapter.secrets(destination))
+    except NoReply as error:
+        outcome = Outcome(Verdict.RETRY, error.cause, str(error))
+    except Exception as error:
+        outcome = fault(error, message.delivery_id)
+    outcome.duration_ms = round((time.monotonic() - started) * 1000)
+    return outcome
+
+
+def fault(error: Exception, delivery_id: str) -> Outcome:
+    """Report a bug of ours by type and place. The exception's text could quote a secret."""
+    name = type(error).__name__
+    place = "".join(traceback.format_tb(error.__traceback__))
+    log.error("internal_error", delivery=delivery_id, error=name, traceback=place)
+    return Outcome(Verdict.FAULT, Cause.INTERNAL_ERROR, f"Restante failed with {name}")

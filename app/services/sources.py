@@ -1,0 +1,61 @@
+"""Sources: a tenant's named senders."""
+
+import sqlalchemy as sa
+from msgspec import UNSET, UnsetType
+
+from app.database import db
+from app.errors import Invalid
+from app.models import Source
+from app.services import audit, keys
+from app.services.actors import Actor, Permission, get_owned
+from app.services.paging import Page, Paging, paginate
+from app.services.uniqueness import unique
+from app.validation import Input, Name, RateLimit, given_fields
+
+DEFAULT_RATE_LIMIT = 100
+_NAME_TAKEN = "There is already a source with this name."
+
+
+class NewSource(Input):
+    name: Name
+    rate_limit: RateLimit = DEFAULT_RATE_LIMIT
+
+
+class SourceChanges(Input):
+    name: Name | UnsetType = UNSET
+    rate_limit: RateLimit | UnsetType = UNSET
+
+
+def create_source(actor: Actor, new: NewSource) -> tuple[Source, str]:
+    """Return the source and the token of its first key."""
+    actor.require(Permission.MANAGE_KEYS)
+    source = Source(tenant_id=actor.require_tenant(), name=new.name, rate_limit=new.rate_limit)
+    with unique("name", _NAME_TAKEN):
+        db.session.add(source)
+    audit.add(actor, "create", "source", source.id, source.tenant_id, name=source.name)
+    _, token = keys.add_key(actor, source.name, source.tenant_id, source.id)
+    db.session.commit()
+    return source, token
+
+
+def update_source(actor: Actor, source_id: str, changes: SourceChanges) -> Source:
+    actor.require(Permission.MANAGE_KEYS)
+    source = get_source(actor, source_id)
+    fields = given_fields(changes)
+    if source.name == keys.DEFAULT_SOURCE != fields.get("name", source.name):
+        raise Invalid("name: The default source cannot be renamed.", field="name")
+    with unique("name", _NAME_TAKEN):
+        for name, value in fields.items():
+            setattr(source, name, value)
+    audit.add(actor, "update", "source", source.id, source.tenant_id, **fields)
+    db.session.commit()
+    return source
+
+
+def get_source(actor: Actor, source_id: str) -> Source:
+    return get_owned(actor, Source, source_id, "source")
+
+
+def list_sources(actor: Actor, paging: Paging) -> Page[Source]:
+    actor.require(Permission.READ)
+    return paginate(sa.select(Source).where(actor.owns(Source.tenant_id)), paging, Source.id)

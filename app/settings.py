@@ -1,0 +1,161 @@
+"""Settings, read once from the environment and checked before anything starts."""
+
+import ipaddress
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, cast
+from urllib.parse import urlsplit
+
+import msgspec
+import platformdirs
+import redis.connection
+import sqlalchemy
+from flask import current_app
+from msgspec import Meta
+
+from app.errors import SetupError
+from app.home import Home
+
+Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+
+Count = Annotated[int, Meta(ge=1, le=10**9, description="a whole number from 1 up")]
+BatchSize = Annotated[int, Meta(ge=1, le=1000, description="a whole number from 1 to 1000")]
+Seconds = Annotated[float, Meta(gt=0, le=86400, description="seconds, above 0 and up to 86400")]
+Switch = Annotated[bool, Meta(description="true or false")]
+LogFormat = Annotated[Literal["text", "json"], Meta(description="text or json")]
+
+MIN_SECRET_KEY_LENGTH = 16
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    home: Home
+    database_url: str
+    redis_url: str
+    secret_key: str
+    public_url: str | None
+    allowed_networks: tuple[Network, ...]
+    # How the user starts Restante, for commands quoted in messages.
+    command: str
+
+    # Each field with a default is read from RESTANTE_<NAME>.
+    bulk_retry_limit: Count = 10_000
+    export_limit: Count = 1_000_000
+    rq_batch_size: BatchSize = 100
+    worker_concurrency: Count = 1000
+    send_timeout_seconds: Seconds = 15
+    recovery_enabled: Switch = True
+    recovery_after_seconds: Seconds = 60
+    recovery_batch_size: BatchSize = 200
+    log_format: LogFormat = "text"
+
+    def __repr__(self) -> str:
+        return "Settings(...)"  # The URLs and the key are secrets.
+
+    @property
+    def private_database(self) -> bool:
+        return self.database_url == self.home.database_url
+
+    @property
+    def private_redis(self) -> bool:
+        return self.redis_url == self.home.redis_url
+
+
+def current_settings() -> Settings:
+    return cast(Settings, current_app.config["SETTINGS"])
+
+
+def default_home() -> Home:
+    return Home(platformdirs.user_data_path("restante").resolve())
+
+
+def load_settings(environ: Mapping[str, str]) -> Settings:
+    given = {name: value.strip() for name, value in environ.items() if value.strip()}
+    path = given.get("RESTANTE_HOME")
+    home = Home(Path(path).expanduser().resolve()) if path else default_home()
+    settings = Settings(
+        home=home,
+        database_url=_database_url(given.get("DATABASE_URL") or home.database_url),
+        redis_url=_redis_url(given.get("REDIS_URL") or home.redis_url),
+        secret_key=_secret_key(given, home),
+        public_url=_public_url(given.get("RESTANTE_PUBLIC_URL")),
+        allowed_networks=_networks(given.get("RESTANTE_ALLOWED_NETWORKS", "")),
+        command=given.get("RESTANTE_COMMAND", "restante"),
+        **_tunables(given),
+    )
+    if settings.send_timeout_seconds >= settings.recovery_after_seconds:
+        raise SetupError(
+            f"RESTANTE_SEND_TIMEOUT_SECONDS ({settings.send_timeout_seconds:g}) must be below "
+            f"RESTANTE_RECOVERY_AFTER_SECONDS ({settings.recovery_after_seconds:g}), or a slow "
+            "send would be taken for a crash. Lower the first or raise the second."
+        )
+    return settings
+
+
+def _tunables(given: Mapping[str, str]) -> dict[str, Any]:
+    values = {}
+    for field in msgspec.structs.fields(Settings):
+        name = f"RESTANTE_{field.name.upper()}"
+        if field.required or name not in given:
+            continue
+        try:
+            values[field.name] = msgspec.convert(given[name].lower(), field.type, strict=False)
+        except msgspec.ValidationError:
+            expected = field.type.__metadata__[0].description
+            raise SetupError(f"{name} is {given[name]!r}. Set it to {expected}.") from None
+    return values
+
+
+def _database_url(url: str) -> str:
+    try:
+        usable = sqlalchemy.make_url(url).get_backend_name() in ("postgres", "postgresql")
+    except (sqlalchemy.exc.ArgumentError, ValueError):
+        usable = False
+    if not usable:
+        raise SetupError(
+            "DATABASE_URL is not a PostgreSQL URL. "
+            "Write it as postgresql://user:password@host:5432/database."
+        )
+    return url
+
+
+def _redis_url(url: str) -> str:
+    try:
+        redis.connection.parse_url(url)
+    except ValueError:
+        raise SetupError("REDIS_URL is not a Redis URL. Write it as redis://host:6379/0.") from None
+    return url
+
+
+def _secret_key(given: Mapping[str, str], home: Home) -> str:
+    key = given.get("SECRET_KEY")
+    if key is None and "DATABASE_URL" not in given:
+        return home.secret_key()
+    if key is None or len(key) < MIN_SECRET_KEY_LENGTH:
+        raise SetupError(
+            f"SECRET_KEY is {'too short' if key else 'required with DATABASE_URL'}. Set it to "
+            f"{MIN_SECRET_KEY_LENGTH} or more random characters (openssl rand -hex 32) and keep "
+            "it: it encrypts channel secrets."
+        )
+    return key
+
+
+def _public_url(url: str | None) -> str | None:
+    if url is None:
+        return None
+    try:
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname:
+            return url.rstrip("/")
+    except ValueError:
+        pass
+    raise SetupError(f"RESTANTE_PUBLIC_URL is {url!r}. Write it as https://hooks.example.com.")
+
+
+def _networks(text: str) -> tuple[Network, ...]:
+    try:
+        parts = text.replace(",", " ").split()
+        return tuple(ipaddress.ip_network(part, strict=False) for part in parts)
+    except ValueError as error:
+        raise SetupError(
+            f"RESTANTE_ALLOWED_NETWORKS: {error}. Write it as 10.0.0.0/8,127.0.0.1/32."
+        ) from None

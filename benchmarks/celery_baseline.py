@@ -1,0 +1,86 @@
+"""What a careful team would build with Celery and requests: one task for each delivery.
+
+It claims, signs, sends and records on Restante's own tables, with Restante's own request code.
+It is tuned: kept-alive connections, one prepared statement each for claim and record, no ORM,
+no result backend, deep prefetch. It is spared the outbox: it never touches the jobs table.
+"""
+
+import os
+import time
+from functools import cache
+
+import requests
+from celery import Celery
+from psycopg_pool import ConnectionPool
+
+from app.channels import ADAPTERS
+from app.channels.contract import Outgoing
+from app.ids import new_id
+from app.services import vault
+from app.settings import load_settings
+
+settings = load_settings(os.environ)
+app = Celery(broker=settings.redis_url.replace("unix://", "redis+socket://"))
+app.conf.update(task_ignore_result=True, task_acks_late=True, worker_prefetch_multiplier=16)
+
+_CLAIM = """
+WITH claimed AS (
+    UPDATE deliveries SET status = 'sending', attempts = attempts + 1, updated_at = now()
+    WHERE id = %s AND status || '' = 'pending' RETURNING *
+), opened AS (
+    INSERT INTO attempts (delivery_id, retry_count, number)
+    SELECT id, retry_count, attempts FROM claimed
+)
+SELECT c.kind, c.sealed, m.type, m.created_at, m.data
+FROM claimed d JOIN messages m ON m.id = d.message_id JOIN channels c ON c.id = d.channel_id
+"""
+
+_RECORD = """
+WITH sent AS (
+    UPDATE deliveries SET status = 'sent', sent_at = now(), updated_at = now()
+    WHERE id = %(id)s RETURNING *
+), closed AS (
+    UPDATE attempts
+    SET outcome = 'sent', status_code = %(status)s, duration_ms = %(ms)s, reply = %(reply)s
+    WHERE delivery_id = %(id)s AND outcome IS NULL
+)
+INSERT INTO events (id, tenant_id, type, delivery_id, retry_count)
+SELECT %(event)s, tenant_id, 'delivery.sent', id, retry_count FROM sent
+"""
+
+
+@cache
+def _database() -> ConnectionPool:
+    options = "-c enable_seqscan=off -c jit=off -c plan_cache_mode=force_generic_plan"
+    connect = {"autocommit": True, "prepare_threshold": 0, "options": options}
+    return ConnectionPool(settings.database_url, min_size=1, max_size=8, kwargs=connect, open=True)
+
+
+@cache
+def _http() -> requests.Session:
+    session = requests.Session()
+    session.trust_env = False
+    session.mount("http://", requests.adapters.HTTPAdapter(pool_maxsize=1000))
+    return session
+
+
+@app.task(name="deliver")
+def deliver(delivery_id: str) -> None:
+    with _database().connection() as connection:
+        kind, sealed, *fields = connection.execute(_CLAIM, (delivery_id,)).fetchone()
+    destination = vault.unseal(settings.secret_key, kind, sealed)
+    request = ADAPTERS[kind].request(destination, Outgoing(delivery_id, *fields))
+    started = time.monotonic()
+    reply = _http().post(
+        request.url, request.body, headers=request.headers, timeout=15, allow_redirects=False
+    )
+    reply.raise_for_status()
+    outcome = {
+        "id": delivery_id,
+        "event": new_id("evt"),
+        "status": reply.status_code,
+        "reply": reply.content,
+        "ms": round((time.monotonic() - started) * 1000),
+    }
+    with _database().connection() as connection:
+        connection.execute(_RECORD, outcome)

@@ -1,0 +1,1 @@
+"""The long-running processes: sweeper, workers, and the local stack that runs them."""

@@ -1,0 +1,95 @@
+"""Deals room for sends round robin: by tenant, then by channel, then by lane."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from app.models import Lane
+from app.services.outbox import DueLane, InFlight
+from workers.windows import Window, Windows
+
+# A channel with both lanes due gives every fifth send to replays.
+REPLAY_TURN = 5
+# A tenant may hold this many times the room that is still free, and a channel once that room.
+# So however many of them hang, they leave some for whoever comes next.
+TENANT_SHARE = 4
+
+
+@dataclass
+class _Seat:
+    """A channel that has due jobs."""
+
+    window: Window
+    sends: int
+    lanes: dict[int, DueLane] = field(default_factory=dict)
+
+
+class Dealer:
+    def __init__(self) -> None:
+        self.windows = Windows()
+        self._turn = 0
+
+    def deal(
+        self, due: Sequence[DueLane], in_flight: Sequence[InFlight], capacity: int, budget: int
+    ) -> Counter[DueLane]:
+        """Share up to `budget` sends among the due lanes."""
+        free = capacity - sum(each.sends for each in in_flight)
+        failing = sum(each.sends for each in in_flight if self.windows[each.channel_id].failing)
+        tenant_sends: Counter[str] = Counter()
+        for each in in_flight:
+            tenant_sends[each.tenant_id] += each.sends
+
+        quotas: Counter[DueLane] = Counter()
+        tenants = self._seat(due, in_flight)
+        while tenants and budget > 0:
+            tenant_id, seats = tenants.popleft()
+            if tenant_sends[tenant_id] >= TENANT_SHARE * free:
+                continue
+            while seats:
+                seat = seats.popleft()
+                window = seat.window
+                crowded_out = window.failing and failing >= max(capacity // 2, 1)
+                if seat.sends >= min(window.size, free) or crowded_out:
+                    continue
+                quotas[self._next_lane(seat)] += 1
+                self._turn += 1
+                window.last_turn = self._turn
+                seat.sends += 1
+                tenant_sends[tenant_id] += 1
+                failing += window.failing
+                free -= 1
+                budget -= 1
+                seats.append(seat)
+                tenants.append((tenant_id, seats))
+                break
+        return quotas
+
+    def note_handed(self, handed: Counter[str], in_flight: Sequence[InFlight]) -> None:
+        """A quota may find fewer jobs than it allows, so only real sends fill a window."""
+        before = {each.channel_id: each.sends for each in in_flight}
+        for channel_id, count in handed.items():
+            window = self.windows[channel_id]
+            window.filled = before.get(channel_id, 0) + count >= window.size
+
+    def _seat(
+        self, due: Sequence[DueLane], in_flight: Sequence[InFlight]
+    ) -> deque[tuple[str, deque[_Seat]]]:
+        """Tenants and their channels, each in the order of the longest wait."""
+        sends = {each.channel_id: each.sends for each in in_flight}
+        by_tenant: defaultdict[str, dict[str, _Seat]] = defaultdict(dict)
+        for lane in due:
+            window = self.windows[lane.channel_id]
+            window.size = min(window.size, lane.max_in_flight)
+            seat = _Seat(window, sends.get(lane.channel_id, 0))
+            by_tenant[lane.tenant_id].setdefault(lane.channel_id, seat).lanes[lane.lane] = lane
+        tenants = [
+            (tenant_id, deque(sorted(seats.values(), key=lambda seat: seat.window.last_turn)))
+            for tenant_id, seats in by_tenant.items()
+        ]
+        return deque(sorted(tenants, key=lambda tenant: tenant[1][-1].window.last_turn))
+
+    def _next_lane(self, seat: _Seat) -> DueLane:
+        if len(seat.lanes) == 1:
+            return next(iter(seat.lanes.values()))
+        seat.window.contested_turns += 1
+        return seat.lanes[Lane.FRESH if seat.window.contested_turns % REPLAY_TURN else Lane.REPLAY]

@@ -1,0 +1,1 @@
+"""Running everything on one machine: `up`, `demo`, and the private servers."""

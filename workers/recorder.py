@@ -1,0 +1,92 @@
+"""Writes finished sends to PostgreSQL, many to a statement, and does not give up on any."""
+
+import queue
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import structlog
+
+from app.channels.outcome import Outcome, Verdict
+from app.database import UNAVAILABLE, db, hot_connection
+from app.services import channels, sending, transitions, wakeups
+from app.services.transitions import Claim
+from workers.lifetime import log_unavailable, start_thread
+
+log = structlog.get_logger()
+
+GATHER_SECONDS = 0.01
+RETRY_SECONDS = 0.5
+MAX_BATCH = 500
+
+Finished = tuple[Claim, Outcome]
+
+
+class Recorder:
+    def __init__(self, on_recorded: Callable[[int], None]) -> None:
+        self._on_recorded = on_recorded
+        self._finished: queue.SimpleQueue[Finished] = queue.SimpleQueue()
+        start_thread("recorder", self._run)
+
+    def add(self, claim: Claim, outcome: Outcome) -> None:
+        self._finished.put((claim, outcome))
+
+    def _run(self) -> None:
+        while True:
+            batch = [self._finished.get()]
+            time.sleep(GATHER_SECONDS)
+            while len(batch) < MAX_BATCH and not self._finished.empty():
+                batch.append(self._finished.get())
+            self._record(batch)
+            self._on_recorded(len(batch))
+            wakeups.wake_sweeper(_feedback(batch))
+
+    def _record(self, batch: Sequence[Finished]) -> None:
+        """If one outcome cannot be stored, it alone suffers."""
+        try:
+            _write(batch)
+        except Exception as error:
+            (claim, outcome), *others = batch
+            if others:
+                for finished in batch:
+                    self._record([finished])
+                return
+            fault = sending.fault(error, claim.lease.delivery_id)
+            # The next best thing: the bare fact that it was sent, or else our fault.
+            fallback = Outcome(Verdict.SENT) if outcome.verdict is Verdict.SENT else fault
+            if fallback != outcome:  # Otherwise the lease expires, and recovery takes it.
+                self._record([(claim, fallback)])
+
+
+def _write(batch: Sequence[Finished]) -> None:
+    gone = {
+        (claim.lease.channel_id, claim.sealed)
+        for claim, outcome in batch
+        if outcome.verdict is Verdict.GONE
+    }
+    while True:
+        try:
+            for channel_id, sealed in gone:
+                channels.deactivate_gone(channel_id, sealed)
+            with hot_connection() as connection:
+                outcomes = [(claim.lease, outcome) for claim, outcome in batch]
+                if stale := len(batch) - transitions.record(connection, outcomes):
+                    log.warning("outcomes_after_lease_ended", count=stale)
+                return
+        except UNAVAILABLE as error:
+            log_unavailable(error, "recorder")
+            time.sleep(RETRY_SECONDS)
+        finally:
+            db.session.remove()
+
+
+def _feedback(batch: Sequence[Finished]) -> dict[str, wakeups.Feedback]:
+    by_channel: defaultdict[str, wakeups.Feedback] = defaultdict(wakeups.Feedback)
+    for claim, outcome in batch:
+        feedback = by_channel[claim.lease.channel_id]
+        if outcome.verdict is Verdict.RETRY:
+            feedback.unanswered += 1
+            feedback.overloaded |= outcome.overloaded
+        else:
+            feedback.answered += 1
+    return by_channel

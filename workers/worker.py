@@ -1,0 +1,103 @@
+"""The RQ worker. Its job claims a batch and starts the sends; leases cover them from there."""
+
+import gc
+import resource
+import time
+from contextlib import suppress
+
+import redis
+import rq
+import structlog
+from flask import current_app
+
+from app.database import UNAVAILABLE, hot_connection
+from app.ids import new_id
+from app.services import liveness, transitions, wakeups
+from app.settings import Settings
+from workers import queue
+from workers.courier import Courier
+from workers.lifetime import Periodic, StopFlag, log_unavailable
+
+log = structlog.get_logger()
+
+# The longest that the worker goes without looking at its stop flag.
+BLOCK_SECONDS = 1
+
+
+def deliver(token: str, ids: list[str]) -> None:
+    """The RQ job."""
+    try:
+        with hot_connection() as connection:
+            claims = transitions.claim(connection, token, ids)
+    except UNAVAILABLE as error:
+        log_unavailable(error, "claim")  # The sweeper will issue a new token.
+        return
+    current_app.extensions["courier"].start(claims)
+
+
+class _Worker(rq.SimpleWorker):
+    """Takes a job only when there is room for its sends, and stops between jobs."""
+
+    max_connection_wait_time = 1.0
+
+    def __init__(self, settings: Settings, courier: Courier, stop: StopFlag) -> None:
+        jobs = queue.open_queue(settings.redis_url, timeout=BLOCK_SECONDS + 5)
+        super().__init__([jobs], connection=jobs.connection, serializer=jobs.serializer)
+        self._courier, self._stop = courier, stop
+        self._room_at = max(settings.worker_concurrency - settings.rq_batch_size, 0)
+
+    @property
+    def dequeue_timeout(self) -> int:
+        return BLOCK_SECONDS
+
+    def _install_signal_handlers(self) -> None:
+        """The stop flag has the signals: RQ's handlers need Redis, which may be away."""
+
+    def subscribe(self) -> None:
+        """Nobody sends these workers commands, so they need no listening thread."""
+
+    def heartbeat(self, timeout: int | None = None, pipeline: object = None) -> None:
+        # RQ calls this between tries to dequeue, even while Redis is away.
+        if self._stop.raised and self.get_state() != "busy":
+            raise rq.exceptions.StopRequested
+        super().heartbeat(timeout, pipeline)  # type: ignore[arg-type]
+
+    def execute_job(self, job: rq.job.Job, queue: rq.Queue) -> None:
+        super().execute_job(job, queue)
+        wakeups.wake_sweeper()
+        while not (self._courier.wait_until_at_most(self._room_at, 1) or self._stop.raised):
+            pass
+
+
+def run_worker(settings: Settings) -> None:
+    stop = StopFlag()
+    _allow_many_sockets()
+    courier = current_app.extensions["courier"] = Courier(settings)
+    worker_id = new_id("wrk")
+    heartbeat = Periodic(
+        "heartbeat",
+        liveness.HEARTBEAT_SECONDS,
+        lambda: liveness.beat(worker_id, settings.worker_concurrency),
+    )
+    # Sends make many short-lived objects; collecting after every 700 costs a tenth of the time.
+    gc.freeze()
+    gc.set_threshold(50_000)
+    log.info("worker_started", worker=worker_id)
+    while not stop.raised:
+        try:
+            _Worker(settings, courier, stop).work(logging_level="CRITICAL")
+        except redis.RedisError as error:
+            log.warning("redis_unavailable", task="worker", error=str(error))
+        if not stop.raised:
+            time.sleep(BLOCK_SECONDS)
+    heartbeat.stop()
+    with suppress(*UNAVAILABLE):
+        liveness.leave(worker_id)
+    courier.close()
+    log.info("worker_stopped", worker=worker_id)
+
+
+def _allow_many_sockets() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS refuses limits that it reports as allowed.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))

@@ -2,7 +2,7 @@
 
 It claims, signs, sends and records on Restante's own tables, with Restante's own request code.
 It is tuned: kept-alive connections, one prepared statement each for claim and record, no ORM,
-no result backend, deep prefetch. It is spared the outbox: it never touches the jobs table.
+no results stored, no gossip. It is spared the outbox: it never touches the jobs table.
 """
 
 import os
@@ -21,7 +21,13 @@ from app.settings import load_settings
 
 settings = load_settings(os.environ)
 app = Celery(broker=settings.redis_url.replace("unix://", "redis+socket://"))
-app.conf.update(task_ignore_result=True, task_acks_late=True, worker_prefetch_multiplier=16)
+app.conf.update(
+    task_ignore_result=True,
+    task_acks_late=True,
+    worker_prefetch_multiplier=4,
+    # Otherwise every greenlet builds a backend of its own, which halves gevent's rate.
+    result_backend_thread_safe=True,
+)
 
 _CLAIM = """
 WITH claimed AS (

@@ -85,7 +85,9 @@ def _rate(rig: Rig, count: int) -> float:
     """From the first request at the receiver until the last outcome is recorded."""
     live = "SELECT FROM deliveries WHERE status = '{}' ORDER BY updated_at DESC LIMIT 1"
     wait_for(lambda: not any(run_alone(live.format(status)) for status in ("pending", "sending")))
-    [(sent, last)] = run_alone("SELECT count(*), max(sent_at) FROM deliveries WHERE status = 'sent'")
+    [(sent, last)] = run_alone(
+        "SELECT count(*), max(sent_at) FROM deliveries WHERE status = 'sent'"
+    )
     seen = rig.report()
     assert sent == seen["requests"] == seen["distinct"] == count, (sent, seen)
     return count / (last.timestamp() - seen["first"])

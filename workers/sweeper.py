@@ -85,6 +85,8 @@ class Sweeper:
         fleet = liveness.fleet(self._connection)
         in_flight = outbox.in_flight(self._connection)
         budget = fleet.workers * QUEUED_PER_WORKER - sum(each.queued for each in in_flight)
+        # RQ charges by the job. While workers have a queue to get through, wait for a full one.
+        budget -= budget % min(self._batch_size, QUEUED_PER_WORKER)
         if budget <= 0:
             return False
         due = outbox.due_lanes(self._connection)

@@ -9,6 +9,7 @@ import redis
 import rq
 import structlog
 from flask import current_app
+from redis.client import Pipeline
 
 from app.database import UNAVAILABLE, hot_connection
 from app.ids import new_id
@@ -22,6 +23,7 @@ log = structlog.get_logger()
 
 # The longest that the worker goes without looking at its stop flag.
 BLOCK_SECONDS = 1
+RQ_HEARTBEAT_SECONDS = 10
 
 
 def deliver(token: str, ids: list[str]) -> None:
@@ -36,7 +38,7 @@ def deliver(token: str, ids: list[str]) -> None:
 
 
 class _Worker(rq.SimpleWorker):
-    """Takes a job only when there is room for its sends, and stops between jobs."""
+    """Takes a job only while it has room for more sends, and stops between jobs."""
 
     max_connection_wait_time = 1.0
 
@@ -44,7 +46,8 @@ class _Worker(rq.SimpleWorker):
         jobs = queue.open_queue(settings.redis_url, timeout=BLOCK_SECONDS + 5)
         super().__init__([jobs], connection=jobs.connection, serializer=jobs.serializer)
         self._courier, self._stop = courier, stop
-        self._room_at = max(settings.worker_concurrency - settings.rq_batch_size, 0)
+        self._beat_at = 0.0
+        self._room_at = settings.worker_concurrency - 1
 
     @property
     def dequeue_timeout(self) -> int:
@@ -56,11 +59,17 @@ class _Worker(rq.SimpleWorker):
     def subscribe(self) -> None:
         """Nobody sends these workers commands, so they need no listening thread."""
 
-    def heartbeat(self, timeout: int | None = None, pipeline: object = None) -> None:
+    def check_for_suspension(self, burst: bool) -> None:
+        """Deliveries are held by pausing their channel, not the queue."""
+
+    def heartbeat(self, timeout: int | None = None, pipeline: Pipeline | None = None) -> None:
         # RQ calls this between tries to dequeue, even while Redis is away.
         if self._stop.raised and self.get_state() != "busy":
             raise rq.exceptions.StopRequested
-        super().heartbeat(timeout, pipeline)  # type: ignore[arg-type]
+        # And four times for each job, though only tools such as `rq info` look at it.
+        if time.monotonic() >= self._beat_at:
+            self._beat_at = time.monotonic() + RQ_HEARTBEAT_SECONDS
+            super().heartbeat(timeout, pipeline)
 
     def execute_job(self, job: rq.job.Job, queue: rq.Queue) -> None:
         super().execute_job(job, queue)
@@ -79,7 +88,7 @@ def run_worker(settings: Settings) -> None:
         liveness.HEARTBEAT_SECONDS,
         lambda: liveness.beat(worker_id, settings.worker_concurrency),
     )
-    # Sends make many short-lived objects; collecting after every 700 costs a tenth of the time.
+    # Sends make many short-lived objects; there is no need to collect after every 700.
     gc.freeze()
     gc.set_threshold(50_000)
     log.info("worker_started", worker=worker_id)

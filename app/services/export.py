@@ -1,6 +1,7 @@
 """Deliveries as CSV: no payloads, flat memory, and no cell that a spreadsheet would run."""
 
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Any, cast
 
 import psycopg
@@ -64,7 +65,7 @@ def csv_chunks(actor: Actor, where: DeliveryFilter) -> Iterator[bytes]:
         if len(lines) <= CHUNK_SIZE:
             return
         last_id, updated_at, _ = bytes(lines[-1]).decode().split(",", 2)
-        before = (sa.cast(sa.literal(updated_at), sa.DateTime(timezone=True)), last_id)
+        before = (datetime.fromisoformat(updated_at), last_id)
 
 
 def _copy(query: sa.Select[Any]) -> list[Any]:

@@ -34,7 +34,6 @@ def run_demo(parent: Home, host: str, port: int, workers: int) -> None:
     )
     environ["RESTANTE_SEND_TIMEOUT_SECONDS"] = str(SLOW_SECONDS - 1)
     stop = StopFlag()
-    click.echo("Starting PostgreSQL, Redis, web, sweeper and workers ...", err=True)
     with (
         create_app(environ).app_context(),
         demo_receiver() as receiver,

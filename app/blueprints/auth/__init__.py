@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from flask import Blueprint, Flask, redirect, render_template, request, session, url_for
 from flask.typing import ResponseReturnValue
-from flask_login import LoginManager, UserMixin, current_user, login_user, logout_user
+from flask_login import LoginManager, current_user, login_user, logout_user
 from flask_wtf import FlaskForm
 from wtforms import EmailField, PasswordField
 from wtforms.validators import InputRequired, Length, Regexp
@@ -18,8 +18,12 @@ blueprint = Blueprint("auth", __name__)
 
 
 @dataclass
-class Visitor(UserMixin):
+class Visitor:
+    """A signed-in user, as Flask-Login wants one."""
+
     user: User
+    is_active = is_authenticated = True
+    is_anonymous = False
 
     def get_id(self) -> str:
         return self.user.session_token

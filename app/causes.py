@@ -85,13 +85,18 @@ class Cause(StrEnum):
     CHANNEL_INACTIVE = (
         "channel_inactive",
         "Channel inactive",
-        "The channel was switched off, so nothing was sent. Activate it, then replay.",
+        "The channel was switched off or deleted. Activate it, then replay.",
     )
     EXPIRED = (
         "expired",
         "Expired",
         "The message's expires_at passed before it was sent. Bulk replay skips it; replay it "
         "singly if it is still wanted.",
+    )
+    CANCELLED = (
+        "cancelled",
+        "Cancelled",
+        "Someone cancelled it before it was sent. Replay it if it is wanted after all.",
     )
     INTERNAL_ERROR = (
         "internal_error",

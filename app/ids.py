@@ -1,9 +1,12 @@
 """Opaque, time-ordered ids: a prefix, microseconds since 1970, and 44 random bits."""
 
 import random
+import re
 import time
 
 ID_PATTERN = "[a-z]{3}_[0-9a-f]{24}"
+
+is_id = re.compile(ID_PATTERN).fullmatch
 
 _last_tick = 0
 _random = random.SystemRandom()

@@ -14,14 +14,16 @@ T = TypeVar("T")
 ONE_LINE = r"\A[^\x00-\x1f\x7f\ud800-\udfff]*\Z"
 ANY_TEXT = r"\A[^\x00\ud800-\udfff]*\Z"
 _NOT_BLANK = r"\A(?=.*\S)" + ONE_LINE
+_TRIMMED = rf"(?={ONE_LINE})\S(.*\S)?\Z"
 
 _PATTERN_MEANINGS = {
     ONE_LINE: "Expected one line of text, without control characters",
     ANY_TEXT: "Expected text without NUL characters",
     _NOT_BLANK: "Expected one line of text that is not blank",
+    _TRIMMED: "Expected one line of text, with no space at either end",
 }
 
-Name = Annotated[str, Meta(max_length=100, pattern=_NOT_BLANK)]
+Name = Annotated[str, Meta(max_length=100, pattern=_TRIMMED)]
 Label = Annotated[str, Meta(max_length=255, pattern=_NOT_BLANK)]
 Line = Annotated[str, Meta(max_length=1000, pattern=ONE_LINE)]
 RateLimit = Annotated[int, Meta(ge=0, le=1_000_000)]

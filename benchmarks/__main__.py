@@ -1,7 +1,8 @@
 import click
 
+from benchmarks.console import console
 from benchmarks.drain import drain
 
-click.Group(commands=[drain], help="Each runs on a scratch PostgreSQL and Redis.")(
+click.Group(commands=[drain, console], help="Each runs on a scratch PostgreSQL and Redis.")(
     prog_name="./run benchmark"
 )

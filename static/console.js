@@ -8,3 +8,53 @@ followTheme();
 // The server shows and reads times in this zone.
 const zone = Intl.DateTimeFormat().resolvedOptions().timeZone;
 document.cookie = `zone=${zone}; path=/; max-age=31536000; samesite=lax`;
+
+document.documentElement.classList.add("js");
+
+const on = (name, handler) => document.addEventListener(name, handler);
+
+on("click", async ({ target }) => {
+  const button = target.closest("[data-copy]");
+  if (!button) return;
+  const code = button.closest(".copyable").querySelector("code");
+  // The clipboard is only offered on HTTPS and localhost. Elsewhere, selecting is the next best.
+  if (!navigator.clipboard) return getSelection().selectAllChildren(code);
+  await navigator.clipboard.writeText(code.textContent);
+  button.classList.add("copied");
+  setTimeout(() => button.classList.remove("copied"), 1500);
+});
+
+on("change", ({ target }) => {
+  if (!target.matches("[data-tick-all]")) return;
+  for (const box of document.querySelectorAll("[form=ticked]")) box.checked = target.checked;
+});
+
+// Blank filters stay out of the URL.
+on("htmx:configRequest", ({ detail }) => {
+  if (detail.verb !== "get") return;
+  for (const [name, value] of [...detail.formData]) if (value === "") detail.formData.delete(name);
+});
+
+// Live pages rest while their tab is hidden.
+on("htmx:beforeRequest", (event) => {
+  if (document.hidden && event.detail.elt.matches("[hx-trigger^=every]")) event.preventDefault();
+});
+
+function showFailure(text) {
+  const notice = document.getElementById("failure");
+  notice.textContent = text;
+  notice.hidden = !text;
+}
+
+on("htmx:sendError", () => showFailure("Restante could not be reached. Check your connection, then try again."));
+on("htmx:responseError", ({ detail: { xhr } }) => {
+  const ours = xhr.getResponseHeader("Content-Type")?.startsWith("text/plain");
+  showFailure(ours ? xhr.responseText : `That did not work (HTTP ${xhr.status}). Try again.`);
+});
+on("htmx:afterSwap", () => showFailure(""));
+
+// On a phone the sections scroll sideways; bring the current one into view.
+on("DOMContentLoaded", () => {
+  const current = document.querySelector(".sidebar [aria-current]");
+  if (current) current.parentElement.scrollLeft = current.offsetLeft - 60;
+});

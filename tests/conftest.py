@@ -9,7 +9,7 @@ from hypothesis import settings as hypothesis_settings
 from app import redis_client
 from app.database import db, disconnect
 from app.factory import create_app
-from app.services import keys, tenants, users
+from app.services import keys, passwords, tenants, users
 from app.services.actors import cli_actor
 from tests.support.clients import PASSWORD, Api, IsolatedClient, Visitor, isolated
 from tests.support.pipeline import Pipeline, execute
@@ -19,7 +19,7 @@ from workers.local.servers import private_servers
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
 # Real Argon2 at its lowest cost. The cost is stored in each hash, so other processes agree.
-users._hasher = argon2.PasswordHasher(time_cost=1, memory_cost=8, parallelism=1)
+passwords._hasher = argon2.PasswordHasher(time_cost=1, memory_cost=8, parallelism=1)
 
 
 @pytest.fixture(scope="session")
@@ -48,7 +48,9 @@ def app(installation):
     settings = app.config["SETTINGS"]
     redis_client.init_redis(app, settings.redis_url)
     with app.app_context():
-        execute(";".join(f"DELETE FROM {table}" for table in reversed(db.metadata.sorted_tables)))
+        # Deleting deliveries writes to tally_changes.
+        tables = [*reversed(db.metadata.sorted_tables), "tally_changes"]
+        execute(";".join(f"DELETE FROM {table}" for table in tables))
         with redis_client.connect(settings.redis_url, timeout=5) as client:
             client.flushall()
         yield app
@@ -119,7 +121,7 @@ def globex(new_tenant):
 
 @pytest.fixture
 def staff_api(app):
-    return Api(app, keys.create_key(cli_actor(), "staff")[1])
+    return Api(app, keys.create_key(cli_actor(), keys.NewKey(name="staff"))[1])
 
 
 @pytest.fixture

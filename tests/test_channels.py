@@ -20,6 +20,8 @@ def test_a_new_channel_takes_everything_and_retries_for_about_three_days(acme):
         ({"config": {}}, "config.url"),
         ({"config": {"url": URL, "verify": False}}, "config.verify"),
         ({"config": {"url": "ftp://receiver.example"}}, "config.url"),
+        ({"name": "hook "}, "name"),
+        ({"config": {"url": "http://[a]@/"}}, "config.url"),
         ({"config": {"url": "https://"}}, "config.url"),
         ({"config": {"url": "https://a b.example"}}, "config.url"),
         ({"config": {"url": "https://receiver.example:99999"}}, "config.url"),
@@ -63,7 +65,8 @@ def test_secrets_are_in_no_table_log_or_later_reply(acme, receiver, pipeline):
 def test_secret_headers_stay_with_a_host_and_do_not_follow_to_another(acme, receiver, pipeline):
     channel = acme.channel(receiver.url("/500"), headers={"X-Key": "header-secret"})
     path = f"/channels/{channel['id']}"
-    assert acme.refusal("PATCH", path, {"config": {"url": URL}})[2] == "config.headers"
+    for elsewhere in (URL, "http://127.0.0.1:1/", receiver.url().replace("http:", "https:")):
+        assert acme.refusal("PATCH", path, {"config": {"url": elsewhere}})[2] == "config.headers"
     acme.mend(channel, receiver.url())
     pipeline.start()
     acme.settled(acme.send())

@@ -88,6 +88,14 @@ def test_replay_by_id_counts_what_had_not_failed(acme, cli):
     assert (result["replayed"], result["skipped_by_reason"]) == (1, {"not_failed": 1})
 
 
+def test_replay_of_one_id_sends_it_even_if_it_has_expired(acme, globex, cli):
+    acme.channel(URL)
+    [id] = fail([acme.send(expires_at="2020-01-01T00:00:00Z")])
+    elsewhere = result_of(cli("replay", id, "--tenant", "globex"))
+    assert elsewhere["skipped_by_reason"] == {"filtered_out": 1}
+    assert result_of(cli("replay", id))["replayed"] == 1
+
+
 def test_wait_follows_the_outcomes_and_fails_if_any_failed_again(acme, cli, receiver, pipeline):
     acme.channel(receiver.url(), "mended")
     acme.channel(receiver.url("/500"), "broken", retry_schedule=[86400])

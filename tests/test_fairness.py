@@ -57,8 +57,20 @@ def test_replays_keep_a_fifth_of_a_busy_channel():
 
 def test_failing_channels_together_get_half_of_the_capacity():
     dealer, due = Dealer(), [lane for n in range(300) for lane in lanes(f"t{n}-", 1)]
-    dealer.windows.learn({lane.channel_id: Feedback(unanswered=1) for lane in due})
-    assert dealer.deal(due, [], 1000, 5000).total() == 500
+    stumbled = lanes("stumbled", 1)
+    dealer.windows.learn({lane.channel_id: Feedback(unanswered=3) for lane in due})
+    dealer.windows.learn({"stumbled0": Feedback(unanswered=1)})
+    quotas = dealer.deal(due, [], 1000, 5000)
+    assert quotas.total() == 500
+    assert dealer.deal(stumbled, as_in_flight(quotas), 1000, 200).total() == FIRST_WINDOW
+
+
+def test_tenants_that_start_to_hang_one_after_another_leave_room_for_the_next():
+    dealer, in_flight = Dealer(), []
+    for n in range(30):
+        quotas = dealer.deal(lanes(f"t{n}-", 200), in_flight, 1000, 5000)
+        assert quotas
+        in_flight += as_in_flight(quotas)
 
 
 def test_a_tenant_whose_channels_all_start_to_hang_leaves_room_for_others():

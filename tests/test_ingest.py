@@ -166,6 +166,11 @@ def test_a_staff_key_acts_for_the_tenant_that_it_names(acme, staff_api):
         staff_api.request("POST", "/messages", {"type": "t"}, {"Restante-Tenant": name})
     assert len(acme.all("/messages")) == 2
     assert staff_api.refusal("GET", "/messages", headers={"Restante-Tenant": "absent"})[0] == 404
+    assert staff_api.refusal("GET", "/messages", headers={"Restante-Tenant": ""})[0] == 422
+
+
+def test_a_tenant_key_that_names_another_tenant_is_refused(acme, globex):
+    assert acme.refusal("GET", "/messages", headers={"Restante-Tenant": "globex"})[0] == 404
 
 
 @pytest.mark.parametrize("scope", ["source", "tenant"])

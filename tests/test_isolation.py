@@ -1,11 +1,23 @@
 """One tenant reaches nothing of another. Routes are discovered, so a new one is covered too."""
 
+import re
+
 import pytest
 
-from tests.support.clients import Visitor
+from tests.support.clients import Api, Visitor
 from tests.support.world import World, routes, snapshot
 
-FILTERS = ("", "tenant={tenant}", "tenant=globex", "channel={channel_id}", "channel=theirs")
+FILTERS = (
+    "",
+    "tenant={tenant}",
+    "tenant=globex",
+    "channel={channel_id}",
+    "channel=theirs",
+    "id={delivery_id}",
+    "q={message_id}",
+    "q=their-correlation",
+    "resource_id={delivery_id}",
+)
 API_FILTERS = (
     "",
     "channel_id={channel_id}",
@@ -14,6 +26,7 @@ API_FILTERS = (
     "delivery_id={delivery_id}",
     "correlation_id=their-correlation",
     "tenant={tenant}",
+    "q={message_id}",
 )
 
 
@@ -26,8 +39,8 @@ def theirs(globex, acme):
 
 def test_no_api_route_shows_or_changes_another_tenants_rows(app, acme, theirs):
     before = snapshot(theirs.api.id)
-    acme.headers["Restante-Tenant"] = "globex"
     bodies = [None, {"all": True}, {"channel_id": theirs.ids["channel_id"]}, {"name": "taken"}]
+    bodies += [{"rate": 1}, {"name": "key", "source_id": theirs.ids["source_id"]}]
     bodies.append({"type": "t", "channels": [theirs.ids["channel_id"]]})
     for method, path, by_id in routes(app, "/api/v1", theirs.ids):
         path = path.removeprefix("/api/v1")
@@ -85,10 +98,37 @@ def test_read_only_roles_can_change_nothing(app, theirs, sign_in, role):
     before = snapshot(theirs.api.id)
     for method, path, _ in routes(app, f"/{visitor.area}", theirs.ids):
         if method == "GET":
-            assert visitor.get(path).status_code in (200, 302, 403), path
-        else:
+            assert visitor.get(path).status_code in (200, 403), path
+        elif not path.endswith("/account"):  # Everyone may change their own password.
             assert visitor.post(path).status_code == 403, path
     assert snapshot(theirs.api.id) == before
+
+
+def test_an_operator_reaches_no_keys_people_or_secrets(app, theirs, sign_in):
+    operator = sign_in(theirs.api, "operator")
+    for method, path, _ in routes(app, "/portal", theirs.ids):
+        if method == "POST" and re.search("/(keys|sources|team)|/(reveal|lock)$", path):
+            assert operator.post(path).status_code == 403, path
+
+
+def test_only_these_routes_are_open_to_all(app):
+    guarded = ("/api/v1/", "/admin/", "/portal/")
+    rules = [rule for rule in app.url_map.iter_rules() if not rule.endpoint.endswith("static")]
+    open_to_all = {rule.rule for rule in rules if not rule.rule.startswith(guarded)}
+    assert open_to_all == {"/", "/login", "/logout", "/link/<token>", "/healthz", "/readyz"}
+
+
+def test_a_source_key_reaches_only_the_routes_that_send(app, theirs):
+    sender = Api(app, theirs.api.post("/sources", {"name": "sender"})["api_key"])
+    before = snapshot(theirs.api.id)
+    for method, path, _ in routes(app, "/api/v1", theirs.ids):
+        for body in (None, {"all": True}, {"name": "x"}, {"rate": 1}):
+            reply = sender.request(method, path.removeprefix("/api/v1"), body)
+            assert reply.status_code in (403, 422), (method, path)
+    after = snapshot(theirs.api.id)
+    assert {table for table in before if before[table] != after[table]} == {
+        "api_keys"
+    }  # Last used.
 
 
 def test_every_form_needs_its_csrf_token(app, theirs, sign_in):

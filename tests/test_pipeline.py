@@ -93,6 +93,15 @@ def test_a_killed_workers_delivery_is_sent_again_even_with_no_retries(acme, rece
     assert len(acme.all("/events")) == 1
 
 
+def test_a_dead_workers_leases_do_not_hold_up_its_channel_until_recovery(acme, receiver, pipeline):
+    acme.channel(receiver.url())
+    claim(acme.send_many(FIRST_WINDOW))
+    expire_leases()
+    pipeline.start(recovery_enabled=False)
+    assert acme.settled(acme.send())["status"] == "sent"
+    assert count("deliveries", "status = 'sending'") == FIRST_WINDOW
+
+
 def test_only_the_current_lease_can_record_an_outcome(acme):
     acme.channel("https://receiver.example")
     id = acme.send()

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.services.redaction import preview, redact_json, redact_text
+from app.services.redaction import preview, redact_json, redact_text, scrub
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text('abc "\\{}[]:,é\n'),
@@ -52,7 +52,19 @@ def test_well_known_tokens_are_hidden_under_any_name_and_wherever_the_payload_is
         "https://x.example/cb?a=1&access_token=hunter2&b=2",
         'body was {"password": "my hunter2"}',
         r'{"inner": "{\"password\":\"hunter2\"}"}',
-        "Authorization: Basic hunter2",
+        "Authorization: Token hunter2",
+        "Cookie: a=1; sid=hunter2",
+        "password = hunter2",
+        "password:hunter2",
+        "user[password]=hunter2",
+        "<password>hunter2</password>",
+        "postgres://app:p@hunter2@db",
+        """got {"password": "it's hunter2"}""",
+        'got {"credentials": {"user": "u", "value": "hunter2"}}',
+        '{"tokens": ["a", "hunter2"]}',
+        '{"name": "X-Api-Key", "value": "hunter2"}',
+        '{"a": 1} and then password=hunter2',
+        r'{"log": "x\nsk_live_hunter2hunter2"}',
         "-----BEGIN RSA PRIVATE KEY-----\nhunter2",
     ],
 )
@@ -62,9 +74,14 @@ def test_secrets_inside_text_are_hidden(text):
 
 
 def test_an_escaped_name_is_still_a_secret_name():
-    assert redact_json('{"p\\u0061ssword":1}') == '{"p\\u0061ssword":"[redacted]"}'
+    assert redact_json('{"p\\u0061ssword":1}') == '{"password":"[redacted]"}'
 
 
 def test_ordinary_names_and_numbers_are_left_alone():
     text = '{"author":"Basic plan","shipping":1.10,"passenger":12345678901234567890,"key":"a=b"}'
     assert redact_json(text) == text
+
+
+@pytest.mark.parametrize("echo", [b"ab/cd+ef", rb"ab\/cd+ef", b"ab%2Fcd%2Bef"])
+def test_a_channels_own_secret_is_scrubbed_however_the_receiver_escapes_it(echo):
+    assert scrub(b"got " + echo, ["Bearer ab/cd+ef"]) == b"got [redacted]"

@@ -148,6 +148,7 @@ def test_410_deactivates_the_channel_and_later_messages_become_dead_letters(
 def test_retry_after_is_honoured_as_seconds_or_a_date_and_capped(acme, receiver, pipeline):
     in_two_hours = http_date(datetime.now(UTC) + timedelta(hours=2))
     hours = {"3600": 1, in_two_hours: 2, "9" * 400: 6, "soon": 0}
+    hours[f"Mon, 01 Jan {10**14} 00:00:00 GMT"] = 0
     ids = {}
     for n, value in enumerate(hours):
         receiver.answers[f"/wait{n}"] = Answer(503, headers={"Retry-After": value})

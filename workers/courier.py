@@ -17,8 +17,8 @@ from workers.lifetime import start_thread
 from workers.recorder import Recorder
 
 _REFUSALS = {
-    Cause.CHANNEL_INACTIVE: "The channel is inactive, so nothing was sent",
-    Cause.EXPIRED: "The message expired before it was sent",
+    Cause.CHANNEL_INACTIVE: "The channel is inactive",
+    Cause.EXPIRED: "The message expired",
 }
 
 
@@ -66,7 +66,9 @@ class Courier:
 
     async def _send(self, claim: Claim) -> None:
         if claim.refusal:
-            outcome = Outcome(Verdict.FAIL, claim.refusal, _REFUSALS[claim.refusal])
+            effect = "it was not tried again" if claim.lease.attempts else "it was not sent"
+            problem = f"{_REFUSALS[claim.refusal]}, so {effect}"
+            outcome = Outcome(Verdict.FAIL, claim.refusal, problem)
         elif time.monotonic() - claim.claimed_at > self._start_within:
             problem = "The worker stalled, and gave the delivery back unsent"
             outcome = Outcome(Verdict.INTERRUPTED, Cause.INTERNAL_ERROR, problem)

@@ -11,8 +11,10 @@ from workers.windows import Window, Windows
 # A channel with both lanes due gives every fifth send to replays.
 REPLAY_TURN = 5
 # A tenant may hold this many times the room that is still free, and a channel once that room.
-# So however many of them hang, they leave some for whoever comes next.
 TENANT_SHARE = 4
+# A tenth of all capacity is kept for each tenant's first few sends, whoever else is hanging.
+RESERVE_FRACTION = 10
+FIRST_SENDS = 2
 
 
 @dataclass
@@ -34,6 +36,7 @@ class Dealer:
     ) -> Counter[DueLane]:
         """Share up to `budget` sends among the due lanes."""
         free = capacity - sum(each.sends for each in in_flight)
+        reserve = capacity // RESERVE_FRACTION
         failing = sum(each.sends for each in in_flight if self.windows[each.channel_id].failing)
         tenant_sends: Counter[str] = Counter()
         for each in in_flight:
@@ -41,15 +44,20 @@ class Dealer:
 
         quotas: Counter[DueLane] = Counter()
         tenants = self._seat(due, in_flight)
-        while tenants and budget > 0:
+        while tenants and min(budget, free) > 0:
             tenant_id, seats = tenants.popleft()
-            if tenant_sends[tenant_id] >= TENANT_SHARE * free:
+            guaranteed, shared = tenant_sends[tenant_id] < FIRST_SENDS, free - reserve
+            if tenant_sends[tenant_id] >= TENANT_SHARE * shared and not guaranteed:
                 continue
             while seats:
                 seat = seats.popleft()
                 window = seat.window
-                crowded_out = window.failing and failing >= max(capacity // 2, 1)
-                if seat.sends >= min(window.size, free) or crowded_out:
+                if window.failing:
+                    fits = seat.sends < shared and failing < capacity // 2
+                    fits = fits or (shared > 0 and not tenant_sends[tenant_id])
+                else:
+                    fits = seat.sends < shared or guaranteed
+                if seat.sends >= window.size or not fits:
                     continue
                 quotas[self._next_lane(seat)] += 1
                 self._turn += 1

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 import structlog
 
 from app.database import UNAVAILABLE, hot_connection, run
-from app.services import liveness, outbox, wakeups
+from app.services import health, liveness, outbox, run_steps, sign_in, wakeups
 from app.settings import Settings
 from workers import queue
 from workers.fairness import Dealer
@@ -30,7 +30,13 @@ FORGET_WINDOWS_SECONDS = 30
 
 def run_sweeper(settings: Settings) -> None:
     stop = StopFlag()
-    chores = [Periodic("recovery", 1, lambda: recover(settings))]
+    # Each is safe to run in several sweepers at once, so none waits for the leader's lock.
+    chores = [
+        Periodic("recovery", 1, lambda: recover(settings)),
+        Periodic("replay runs", 0.2, run_steps.step_runs),
+        Periodic("tallies", 2, health.fold_tallies),
+        Periodic("expiry", 600, sign_in.purge_expired),
+    ]
     log.info("sweeper_started")
     while not stop.raised:
         try:
@@ -59,6 +65,7 @@ def _lead_if_free(settings: Settings, stop: StopFlag) -> None:
 class Sweeper:
     def __init__(self, settings: Settings, connection: sa.Connection) -> None:
         self._batch_size = settings.rq_batch_size
+        self._longest_send = settings.send_timeout_seconds + 1
         self._connection = connection
         self._queue = queue.open_queue(settings.redis_url, timeout=2)
         self._dealer = Dealer()
@@ -83,7 +90,7 @@ class Sweeper:
     def sweep(self) -> bool:
         """One pass. Returns whether another might find more to hand out straight away."""
         fleet = liveness.fleet(self._connection)
-        in_flight = outbox.in_flight(self._connection)
+        in_flight = outbox.in_flight(self._connection, self._longest_send)
         budget = fleet.workers * QUEUED_PER_WORKER - sum(each.queued for each in in_flight)
         # RQ charges by the job. While workers have a queue to get through, wait for a full one.
         budget -= budget % min(self._batch_size, QUEUED_PER_WORKER)

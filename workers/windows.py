@@ -7,6 +7,7 @@ from app.services.wakeups import Feedback
 
 FIRST_WINDOW = 8
 SMALLEST_WINDOW = 2
+FAILING_AFTER = 3
 
 
 @dataclass
@@ -14,14 +15,20 @@ class Window:
     size: int = FIRST_WINDOW
     # Whether the window held the channel back. One that is not used up has no reason to grow.
     filled: bool = False
-    failing: bool = False
+    failures_in_a_row: int = 0
     # When the channel was last served, in deals; the longest wait goes first.
     last_turn: int = 0
     # Sends dealt while both of its lanes were due.
     contested_turns: int = 0
 
+    @property
+    def failing(self) -> bool:
+        return self.failures_in_a_row >= FAILING_AFTER
+
     def learn(self, feedback: Feedback) -> None:
-        self.failing = feedback.unanswered > feedback.answered
+        self.failures_in_a_row += feedback.unanswered
+        if feedback.answered:
+            self.failures_in_a_row = 0
         if feedback.overloaded:
             self.size = max(self.size // 2, SMALLEST_WINDOW)
             self.filled = False
@@ -42,5 +49,5 @@ class Windows(dict[str, Window]):
 
     def forget_idle(self, busy: Collection[str]) -> None:
         """What a channel could take a while ago says little about now. Failure is remembered."""
-        for channel_id in [id for id in self if id not in busy and not self[id].failing]:
+        for channel_id in [id for id in self if id not in busy and not self[id].failures_in_a_row]:
             del self[channel_id]

@@ -2,10 +2,13 @@
 
 import structlog
 from flask import Flask, Response, make_response, render_template, request
+from flask.typing import ResponseReturnValue
+from flask_login import current_user
 from flask_wtf.csrf import CSRFError
 from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 
 from app.blueprints.api.wire import reply
+from app.blueprints.pages.access import to_login
 from app.database import UNAVAILABLE, outage_reason
 from app.errors import RateLimited, Refusal
 
@@ -14,6 +17,7 @@ log = structlog.get_logger()
 
 def init_app(app: Flask) -> None:
     app.register_error_handler(Refusal, _refused)
+    app.register_error_handler(CSRFError, _form_expired)
     app.register_error_handler(HTTPException, _http_error)
     for kind in UNAVAILABLE:
         app.register_error_handler(kind, _database_away)
@@ -32,11 +36,16 @@ def _http_error(error: HTTPException) -> Response:
     code, message = error.name.lower().replace(" ", "_"), error.description or error.name
     if isinstance(error, RequestEntityTooLarge):
         code, message = "too_large", f"A request may have {request.max_content_length:,} bytes."
-    elif isinstance(error, CSRFError):
-        message = "This form has expired, so nothing was changed. Reload the page and try again."
     response = _respond(error.code or 500, code, message)
     response.headers.extend(pair for pair in error.get_headers() if pair[0] != "Content-Type")
     return response
+
+
+def _form_expired(_error: CSRFError) -> ResponseReturnValue:
+    if request.blueprint != "auth" and not current_user.is_authenticated:
+        return to_login()
+    message = "This form has expired, so nothing was changed. Reload the page and try again."
+    return _respond(400, "form_expired", message)
 
 
 def _database_away(error: Exception) -> Response:

@@ -28,7 +28,7 @@ def check_url(text: str, allowed_networks: Sequence[Network], field: str = "conf
     try:
         url = URL(text)
         usable = url.scheme in ("http", "https") and url.port and url.host
-    except ValueError:
+    except (ValueError, IndexError):
         usable = False
     if not usable or not _HOST.fullmatch(host := url.raw_host or "") or text != text.strip():
         raise invalid("Expected a URL such as https://example.com/hooks.")

@@ -60,7 +60,10 @@ def parse_retry_after(value: str) -> float | None:
     value = value.strip()
     if value.isascii() and value.isdigit():
         return float(value)
-    moment = parse_date(value)
+    try:
+        moment = parse_date(value)
+    except OverflowError:
+        return None
     return max((moment - datetime.now(UTC)).total_seconds(), 0) if moment else None
 
 

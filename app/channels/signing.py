@@ -3,11 +3,14 @@
 import base64
 import hmac
 import secrets
+import time
 from collections.abc import Iterable
 
 import msgspec
 
 _PREFIX = "whsec_"
+OVERLAP_SECONDS = 24 * 3600
+MAX_KEYS = 5
 
 
 class SigningKey(msgspec.Struct, frozen=True):
@@ -18,6 +21,13 @@ class SigningKey(msgspec.Struct, frozen=True):
 
 def new_signing_key() -> SigningKey:
     return SigningKey(_PREFIX + base64.b64encode(secrets.token_bytes(32)).decode())
+
+
+def rotated(keys: Iterable[SigningKey]) -> tuple[SigningKey, ...]:
+    """A new key, then the old ones. Rotating twice does not cut short the first one's overlap."""
+    now = time.time()
+    ending = [SigningKey(key.secret, key.expires or now + OVERLAP_SECONDS) for key in keys]
+    return (new_signing_key(), *[key for key in ending if now < (key.expires or 0)][1 - MAX_KEYS :])
 
 
 def signature_headers(

@@ -8,11 +8,15 @@ from app.cli.common import json_option, print_json, uses_database
 from app.models import Role
 from app.services import keys, tenants, users
 from app.services.actors import cli_actor
-from app.validation import Name, convert
+from app.validation import convert
 
 tenant = click.Group("tenant", help="Manage tenants.")
 user = click.Group("user", help="Manage the people who sign in.")
 key = click.Group("key", help="Manage API keys.")
+
+_stdin_option = click.option(
+    "--password-stdin", is_flag=True, help="Read the password from standard input."
+)
 
 
 @tenant.command("create")
@@ -43,17 +47,27 @@ def create_tenant(name: str, rate_limit: int, as_json: bool) -> None:
     type=click.Choice([role.value for role in Role]),
     help="By default owner in a tenant, admin for staff.",
 )
-@click.option("--password-stdin", is_flag=True, help="Read the password from standard input.")
+@_stdin_option
 @uses_database
 def create_user(
     email: str, tenant_name: str | None, role: str | None, password_stdin: bool
 ) -> None:
     """Create a tenant's user, or a member of staff."""
-    actor = cli_actor()
-    tenant_id = None if tenant_name is None else tenants.find_tenant(actor, tenant_name).id
+    actor = tenants.acting_for(cli_actor(), tenant_name)
+    tenant_id = actor.tenant_id
     role = role or (Role.OWNER if tenant_id else Role.ADMIN).value
     created = users.create_user(actor, email, _read_password(password_stdin), role, tenant_id)
     click.echo(f"Created {created.email} as {created.role}.")
+
+
+@user.command("password")
+@click.argument("email")
+@_stdin_option
+@uses_database
+def set_password(email: str, password_stdin: bool) -> None:
+    """Set a user's password, and end their sessions."""
+    users.set_password(cli_actor(), users.require_user(email), _read_password(password_stdin))
+    click.echo(f"Changed the password of {email}.")
 
 
 def _read_password(from_stdin: bool) -> str:
@@ -71,7 +85,6 @@ def create_key(staff: bool, tenant_name: str | None, name: str) -> None:
     """Create an API key and print it. It cannot be shown again."""
     if staff == (tenant_name is not None):
         raise click.ClickException("Give either --staff or --tenant NAME.")
-    actor = cli_actor()
-    tenant_id = None if tenant_name is None else tenants.find_tenant(actor, tenant_name).id
-    _, token = keys.create_key(actor, convert(name, Name, within="name"), tenant_id)
+    actor = tenants.acting_for(cli_actor(), tenant_name)
+    _, token = keys.create_key(actor, convert({"name": name}, keys.NewKey))
     click.echo(token)

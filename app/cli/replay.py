@@ -1,99 +1,106 @@
 """`flask replay`."""
 
-import time
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, BinaryIO
 
 import click
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
+from app.cli import replay_progress
 from app.cli.common import filter_options, json_option, print_json, uses_database
+from app.cli.id_file import read_ids
 from app.database import db
-from app.services import deliveries
+from app.services import deliveries, runs
 from app.services import replay as replays
 from app.services.actors import Actor, cli_actor
 from app.services.filters import DeliveryFilter, parse_filter
 from app.validation import Label, Line, convert
 
-POLL_SECONDS = 0.5
+
+@dataclass(frozen=True)
+class _Options:
+    everything: bool
+    dry_run: bool
+    limit: int | None
+    reason: str | None
+    background: bool
+    rate: float | None
+    wait: bool
+    yes: bool
+    as_json: bool
 
 
 @click.command()
 @click.argument("ids", nargs=-1, metavar="[ID]...")
+@click.option(
+    "--ids-from", type=click.File("rb"), help="A list of ids or a saved export; - for stdin."
+)
 @filter_options
 @click.option("--all", "everything", is_flag=True, help="Take every dead letter of every tenant.")
 @click.option("--dry-run", is_flag=True, help="Count the matches and change nothing.")
 @click.option("--limit", type=click.IntRange(min=1), help="Stop after this many, oldest first.")
 @click.option("--reason", help="Why, for the audit log.")
+@click.option("--background", is_flag=True, help="Start a replay run, which outlives this command.")
+@click.option(
+    "--rate", type=float, help="Pace the run at this many a second. Implies --background."
+)
 @click.option("--wait", is_flag=True, help="Follow the outcomes; exit 1 if any failed again.")
 @click.option("--yes", is_flag=True, help="Do not ask first.")
 @json_option
 @uses_database
-def replay(
-    ids: tuple[str, ...],
-    everything: bool,
-    dry_run: bool,
-    limit: int | None,
-    reason: str | None,
-    wait: bool,
-    yes: bool,
-    as_json: bool,
-    **filters: str | None,
-) -> None:
+def replay(ids: tuple[str, ...], ids_from: BinaryIO | None, **given: Any) -> None:
     """Send dead letters again: those with the given ids, or all that match the filters."""
-    actor = cli_actor()
-    ids = tuple(dict.fromkeys(convert(ids, list[Label], within="id")))
-    reason = convert(reason, Line | None, within="reason")
-    where = replace(parse_filter(actor, filters), ids=ids or None)
-    if not (where.narrows or everything):
-        raise click.ClickException("Give ids or a filter, or --all to replay every dead letter.")
-    if unknown := deliveries.unknown_ids(actor, ids):
-        raise click.ClickException(f"There is no delivery {', '.join(unknown)}.")
+    options = _Options(**{name: given.pop(name) for name in _Options.__annotations__})
+    convert(options.reason, Line | None, within="reason")
+    convert(options.rate, runs.Rate | None, within="rate")
+    if options.limit and (options.background or options.rate):
+        raise click.ClickException("A run has no limit. Leave out --limit, or narrow the filter.")
+    actor, chosen = cli_actor(), _chosen_ids(ids, ids_from)
+    where = replace(parse_filter(actor, given), ids=chosen or None)
+    if not (where.narrows or options.everything):
+        raise click.ClickException("Give ids, a filter besides --status, or --all.")
+    not_found = deliveries.unknown_ids(actor, chosen)
+    for id in not_found:
+        click.echo(f"Not found: {id}", err=True)
 
-    where = where.until_now()
-    forecast = replays.forecast(actor, where)
-    db.session.commit()  # No transaction stays open while someone thinks it over.
-    count = min(forecast.replayable, limit or forecast.replayable)
-    if dry_run:
-        print_json({"matched": forecast.replayable, "skipped": forecast.skipped.total()})
-        return
-    if count and not (yes or ids):
-        click.confirm(f"Replay {count:,} dead letters?", abort=True, err=True)
-
-    replayed: list[str] = []
-    with _progress_bar(hidden=as_json) as progress:
-        task = progress.add_task("Replaying", total=count)
-
-        def on_chunk(chunk: Sequence[str]) -> None:
-            progress.advance(task, len(chunk))
-            replayed.extend(chunk if wait else ())
-
-        summary = replays.replay_matching(actor, where, limit, reason, on_chunk).summary()
-        if wait:
-            summary |= _follow(actor, replayed, progress)
-    print_json(summary)
-    if summary.get("failed_again"):
+    result = _replay(actor, where.until_now(), options, ask=ids_from is not None or not ids)
+    print_json(result | ({"not_found": not_found} if chosen else {}))
+    if not_found or result.get("failed_again"):
         raise SystemExit(1)
 
 
-def _progress_bar(hidden: bool) -> Progress:
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    return Progress(*columns, console=Console(stderr=True), disable=hidden)
+def _chosen_ids(ids: tuple[str, ...], file: BinaryIO | None) -> tuple[str, ...]:
+    chosen = [id.strip().lower() for id in convert(ids, list[Label], within="id")]
+    if file:
+        found = read_ids(file)
+        chosen += found.ids
+        for number in found.lines_without_id:
+            click.echo(f"Line {number} has no delivery id.", err=True)
+    return tuple(dict.fromkeys(chosen))
 
 
-def _follow(actor: Actor, ids: list[str], progress: Progress) -> dict[str, Any]:
-    """Wait for each delivery's first outcome. Its retries could take days."""
-    task = progress.add_task("Sending", total=len(ids))
-    totals: Counter[str] = Counter()
-    for start in range(0, len(ids), replays.CHUNK_SIZE):
-        chunk = DeliveryFilter(ids=tuple(ids[start : start + replays.CHUNK_SIZE]))
-        while (outcomes := deliveries.count_outcomes(actor, chunk))["waiting"]:
-            db.session.commit()
-            progress.update(task, completed=start + outcomes.total() - outcomes["waiting"])
-            time.sleep(POLL_SECONDS)
-        totals += outcomes
-        progress.update(task, completed=totals.total())
-    return {"sent": totals["sent"], "failed_again": totals["failed_again"]}
+def _replay(actor: Actor, where: DeliveryFilter, options: _Options, ask: bool) -> dict[str, Any]:
+    forecast = replays.forecast(actor, where)
+    db.session.commit()  # No transaction stays open while someone thinks it over.
+    if options.dry_run:
+        return {"matched": forecast.replayable, "skipped": forecast.skipped.total()}
+    count = min(forecast.replayable, options.limit or forecast.replayable)
+    if count and ask and not options.yes:
+        click.confirm(f"Replay {count:,} dead letters?", abort=True, err=True)
+
+    if options.background or options.rate:
+        run = runs.start_run(actor, where, options.rate, options.reason)
+        if options.wait:
+            replay_progress.follow_run(actor, run.id, options.as_json)
+        return runs.get_progress(actor, run.id).summary()
+
+    replayed: list[str] = []
+    with replay_progress.progress_bar(hidden=options.as_json) as bar:
+        task = bar.add_task("Replaying", total=count)
+
+        def on_chunk(chunk: list[str]) -> None:
+            bar.advance(task, len(chunk))
+            replayed.extend(chunk if options.wait else ())
+
+        result = replays.replay_matching(actor, where, options.limit, options.reason, on_chunk)
+        outcomes = replay_progress.follow_ids(actor, replayed, bar) if options.wait else {}
+    return result.summary() | outcomes

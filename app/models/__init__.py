@@ -1,10 +1,22 @@
 """The tables."""
 
-from app.models.accounts import STAFF_ROLES, TENANT_ROLES, ApiKey, Role, Source, Tenant, User
+from app.models.accounts import (
+    STAFF_ROLES,
+    TENANT_ROLES,
+    ApiKey,
+    Link,
+    LoginTries,
+    Role,
+    Source,
+    Tenant,
+    User,
+)
 from app.models.channels import Channel, Route
 from app.models.deliveries import Attempt, Delivery, Job, Lane, Status
 from app.models.messages import IdempotencyKey, Message
 from app.models.records import AuditEntry, Event
+from app.models.runs import ReplayRun, RunChannel, RunItem, RunState, Stage
+from app.models.tallies import Tally, tally_changes
 from app.models.workers import Worker
 
 __all__ = [
@@ -19,12 +31,21 @@ __all__ = [
     "IdempotencyKey",
     "Job",
     "Lane",
+    "Link",
+    "LoginTries",
     "Message",
+    "ReplayRun",
     "Role",
     "Route",
+    "RunChannel",
+    "RunItem",
+    "RunState",
     "Source",
+    "Stage",
     "Status",
+    "Tally",
     "Tenant",
     "User",
     "Worker",
+    "tally_changes",
 ]

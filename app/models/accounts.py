@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from app.database import Base
-from app.models.columns import Now, Zero, belongs_to, id_column
+from app.models.columns import Now, Off, Zero, belongs_to, id_column
 
 
 class Role(StrEnum):
@@ -29,14 +29,20 @@ class Tenant(Base):
 
     id: Mapped[str] = id_column("ten")
     name: Mapped[str]
+    # The tenant's id in a product that embeds Restante.
+    external_id: Mapped[str | None] = mapped_column(unique=True)
     rate_limit: Mapped[int]
+    suspended: Mapped[Off]
     # Rises whenever a channel's route changes; see Route.
     routing_version: Mapped[Zero]
     created_at: Mapped[Now]
 
 
 class User(Base):
-    """Someone who signs in: a tenant's member, or staff if there is no tenant."""
+    """Someone who signs in: a tenant's member, or staff if there is no tenant.
+
+    A guest came in through a portal link, has no email or password, and expires.
+    """
 
     __tablename__ = "users"
     __table_args__ = (
@@ -46,14 +52,49 @@ class User(Base):
 
     id: Mapped[str] = id_column("usr")
     tenant_id: Mapped[str | None] = belongs_to("tenants", index=True)
-    email: Mapped[str]
+    email: Mapped[str | None]
     role: Mapped[str]
-    password_hash: Mapped[str]
+    password_hash: Mapped[str | None]
+    guest_name: Mapped[str | None]
+    expires_at: Mapped[datetime | None]
     # Sessions carry this, not the id, so replacing it signs the user out everywhere.
     session_token: Mapped[str] = mapped_column(unique=True, default=lambda: secrets.token_hex(24))
     created_at: Mapped[Now]
 
     tenant: Mapped[Tenant | None] = relationship(lazy="joined")
+
+    @property
+    def name(self) -> str:
+        return self.email or self.guest_name or ""
+
+
+class Link(Base):
+    """A single-use link: an invitation, a password reset, or a way into the portal."""
+
+    __tablename__ = "links"
+
+    id: Mapped[str] = id_column("lnk")
+    token_hash: Mapped[bytes] = mapped_column(unique=True)
+    purpose: Mapped[str]
+    tenant_id: Mapped[str | None] = belongs_to("tenants", index=True)
+    # An email address, or a guest's name.
+    subject: Mapped[str]
+    role: Mapped[str]
+    # The user or key that made it. Its links end when its powers do.
+    issuer_id: Mapped[str]
+    expires_at: Mapped[datetime]
+
+    tenant: Mapped[Tenant | None] = relationship(lazy="joined")
+
+
+class LoginTries(Base):
+    """Recent failed sign-ins, by account and by client address."""
+
+    __tablename__ = "login_tries"
+
+    key: Mapped[bytes] = mapped_column(primary_key=True)
+    count: Mapped[int]
+    since: Mapped[Now]
 
 
 class Source(Base):
@@ -82,4 +123,5 @@ class ApiKey(Base):
     # The key's last characters, to tell keys apart.
     hint: Mapped[str]
     created_at: Mapped[Now]
+    last_used_at: Mapped[datetime | None]
     revoked_at: Mapped[datetime | None]

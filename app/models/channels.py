@@ -1,18 +1,26 @@
 """Where messages go."""
 
+from datetime import datetime
+
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import ARRAY
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from app.database import Base
 from app.models.accounts import Tenant
-from app.models.columns import Now, belongs_to, id_column
+from app.models.columns import Now, Off, belongs_to, id_column, partial_index
 
 
 class Channel(Base):
     __tablename__ = "channels"
     __table_args__ = (
-        sa.Index("channels_name_key", "tenant_id", sa.text("lower(name)"), unique=True),
+        partial_index(
+            "channels_live_name_key",
+            "tenant_id",
+            sa.text("lower(name)"),
+            where="deleted_at IS NULL",
+            unique=True,
+        ),
     )
 
     id: Mapped[str] = id_column("chn")
@@ -27,7 +35,12 @@ class Channel(Base):
     retry_schedule: Mapped[list[float]] = mapped_column(ARRAY(sa.Double))
     max_in_flight: Mapped[int]
     active: Mapped[bool]
+    paused: Mapped[Off]
+    # Only staff can change a locked channel.
+    locked: Mapped[Off]
     created_at: Mapped[Now]
+    # A deleted channel is inactive and has no secrets left. It stays for its deliveries' sake.
+    deleted_at: Mapped[datetime | None]
 
     tenant: Mapped[Tenant] = relationship(lazy="joined", innerjoin=True)
 

@@ -42,6 +42,11 @@ class Delivery(Base):
         _list_index("deliveries_by_tenant", "tenant_id"),
         _list_index("deliveries_by_channel", "channel_id"),
         _list_index("deliveries_by_type", "type"),
+        partial_index(
+            "deliveries_by_provider_id",
+            "provider_message_id",
+            where="provider_message_id IS NOT NULL",
+        ),
         partial_index("deliveries_sending", "updated_at", "id", where="status = 'sending'"),
         partial_index(
             "deliveries_by_cause", "cause", "status", "updated_at", "id", where="cause IS NOT NULL"
@@ -66,6 +71,8 @@ class Delivery(Base):
     provider_message_id: Mapped[Key | None]
     sent_at: Mapped[datetime | None]
     expires_at: Mapped[datetime | None]
+    # The same for all that one action dismissed, so that exactly those can be restored.
+    dismissed_at: Mapped[datetime | None]
     created_at: Mapped[Now]
     updated_at: Mapped[Now]
 

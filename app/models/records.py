@@ -7,7 +7,7 @@ from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.orm import Mapped, mapped_column
 
 from app.database import Base
-from app.models.columns import Key, Now, id_column
+from app.models.columns import Key, Now, id_column, partial_index
 
 
 class Event(Base):
@@ -33,6 +33,7 @@ class AuditEntry(Base):
         sa.Index("audit_by_tenant", "tenant_id", "id"),
         sa.Index("audit_by_resource", "resource_id", "id"),
         sa.Index("audit_by_action", "action", "id"),
+        partial_index("audit_besides_deliveries", "id", where="resource_type <> 'delivery'"),
     )
 
     id: Mapped[int] = mapped_column(sa.BigInteger, sa.Identity(), primary_key=True)

@@ -71,7 +71,7 @@ class Actor:
 
 def user_actor(user: User) -> Actor:
     kind = "staff" if user.tenant_id is None else "user"
-    return Actor(kind, user.id, user.email, ROLE_PERMISSIONS[Role(user.role)], user.tenant_id)
+    return Actor(kind, user.id, user.name, ROLE_PERMISSIONS[Role(user.role)], user.tenant_id)
 
 
 def cli_actor() -> Actor:

@@ -53,10 +53,17 @@ def add_for_deliveries(actor: Actor, action: str, ids: Sequence[str], **details:
 
 
 def list_entries(
-    actor: Actor, paging: Paging, action: str | None = None, resource_id: str | None = None
+    actor: Actor,
+    paging: Paging,
+    action: str | None = None,
+    resource_id: str | None = None,
+    *,
+    deliveries: bool = True,
 ) -> Page[AuditEntry]:
     actor.require(Permission.READ)
     query = sa.select(AuditEntry).where(actor.owns(AuditEntry.tenant_id))
+    if not deliveries:
+        query = query.where(AuditEntry.resource_type != "delivery")
     if action:
         query = query.where(AuditEntry.action == action)
     if resource_id:

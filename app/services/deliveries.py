@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import sqlalchemy as sa
 
 from app.database import db
 from app.errors import NotFound
-from app.models import Attempt, Channel, Delivery, Job, Message, Status, Tenant
+from app.models import Attempt, Channel, Delivery, Job, Message, Status
 from app.services import redaction
 from app.services.actors import Actor
 from app.services.filters import DeliveryFilter
@@ -18,11 +18,14 @@ from app.services.paging import Page, Paging, cut_page, read_cursor
 
 ORDER = (Delivery.updated_at, Delivery.id)
 
-# A replay clears the last error, so having one means that a try has failed since. The delivery
-# may still have retries to come.
+_FAILED_TRIES = (
+    Delivery.attempts - Delivery.faults - (Delivery.status == "sending").cast(sa.Integer)
+)
+# How a delivery has fared since its replay. `retrying` has failed again, but has tries left.
 REPLAY_OUTCOME = sa.case(
     (Delivery.status.in_([Status.SENT.value, Status.DELIVERED.value]), "sent"),
-    (Delivery.last_error.is_not(None), "failed_again"),
+    (Delivery.cause.is_not(None), "failed"),
+    (_FAILED_TRIES > 0, "retrying"),
     else_="waiting",
 )
 
@@ -32,11 +35,15 @@ class Listed:
     """A delivery with what is shown beside it."""
 
     delivery: Delivery
-    tenant_name: str
-    channel_name: str
-    channel_active: bool
+    channel: Channel
     next_try_at: datetime | None
     preview: str
+
+    @property
+    def imminent(self) -> bool:
+        """Whether its status is about to change, and so is worth watching."""
+        due = self.next_try_at and self.next_try_at < datetime.now(UTC) + timedelta(seconds=10)
+        return self.delivery.status == Status.SENDING or bool(due and not self.channel.paused)
 
 
 def newest_first(
@@ -59,6 +66,14 @@ def newest_first(
     return sa.select(merged).order_by(*order).limit(limit).subquery()
 
 
+def oldest_first(
+    actor: Actor, where: DeliveryFilter, limit: int, after: tuple[Any, ...] | None
+) -> sa.Select[datetime, str]:
+    """The positions in ORDER of the matches that follow one. The filter must have a status."""
+    query = sa.select(*ORDER).where(where.where(actor)).order_by(*ORDER).limit(limit)
+    return query.where(sa.tuple_(*ORDER) > after) if after else query
+
+
 def list_deliveries(actor: Actor, where: DeliveryFilter, paging: Paging) -> Page[Listed]:
     matches = newest_first(actor, where, paging.limit + 1, read_cursor(paging, ORDER))
     delivery = sa.orm.aliased(Delivery, matches)
@@ -66,9 +81,7 @@ def list_deliveries(actor: Actor, where: DeliveryFilter, paging: Paging) -> Page
     rows = db.session.execute(
         sa.select(
             delivery,
-            Tenant.name,
-            Channel.name,
-            Channel.active,
+            Channel,
             sa.select(Job.due_at)
             .where(Job.delivery_id == delivery.id, delivery.status == Status.PENDING.value)
             .scalar_subquery(),
@@ -77,13 +90,12 @@ def list_deliveries(actor: Actor, where: DeliveryFilter, paging: Paging) -> Page
         )
         .join(Message, Message.id == delivery.message_id)
         .join(Channel, Channel.id == delivery.channel_id)
-        .join(Tenant, Tenant.id == delivery.tenant_id)
         .order_by(delivery.updated_at.desc(), delivery.id.desc())
         .execution_options(populate_existing=True)
     )
     listed = [
-        Listed(found, tenant, channel, active, due_at, redaction.preview(data, text))
-        for found, tenant, channel, active, due_at, data, text in rows
+        Listed(found, channel, due_at, redaction.preview(data, text))
+        for found, channel, due_at, data, text in rows
     ]
     return cut_page(listed, paging, lambda row: (row.delivery.updated_at, row.delivery.id))
 

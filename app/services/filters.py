@@ -9,17 +9,18 @@ from typing import TypeVar
 import sqlalchemy as sa
 
 from app.causes import Cause
-from app.database import database_now
+from app.database import as_array, database_now
 from app.errors import Invalid
+from app.ids import is_id
 from app.models import Delivery, Status
-from app.services import channels, tenants
+from app.services import channels, search, tenants
 from app.services.actors import Actor, Permission
 from app.times import parse_time
 from app.validation import Label, convert
 
 E = TypeVar("E", bound=StrEnum)
 
-FILTER_NAMES = ("tenant", "channel", "status", "cause", "type", "from", "to")
+FILTER_NAMES = ("tenant", "channel", "status", "cause", "type", "from", "to", "q")
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,10 @@ class DeliveryFilter:
     # Both ends are included. They apply to `updated_at`, which for a dead letter is when it failed.
     since: datetime | None = None
     until: datetime | None = None
+    # An id of a delivery, a message or a provider, or one of the sender's own keys.
+    search: str | None = None
     ids: tuple[str, ...] | None = None
+    dismissed_at: datetime | None = None
 
     def where(self, actor: Actor) -> sa.ColumnElement[bool]:
         """The condition on deliveries. It always holds the actor to their tenant."""
@@ -49,14 +53,25 @@ class DeliveryFilter:
             conditions.append(Delivery.updated_at >= self.since)
         if self.until:
             conditions.append(Delivery.updated_at <= self.until)
+        if self.dismissed_at:
+            conditions.append(Delivery.dismissed_at == self.dismissed_at)
+        if self.search:
+            conditions.append(Delivery.id.in_(search.delivery_ids(self.search)))
         if self.ids is not None:
-            conditions.append(Delivery.id == sa.any_(sa.literal(list(self.ids), sa.ARRAY(sa.Text))))
+            ids = sa.cast(sa.literal(as_array(filter(is_id, self.ids))), sa.ARRAY(sa.Text))
+            conditions.append(Delivery.id == sa.any_(ids))
         return sa.and_(actor.owns(Delivery.tenant_id), *conditions)
 
     @property
     def narrows(self) -> bool:
         """Whether it chooses among deliveries by more than their status."""
         return replace(self, status=None) != DeliveryFilter()
+
+    def only(self, status: Status, action: str) -> "DeliveryFilter":
+        """For an action that applies to one status."""
+        if self.status not in (None, status):
+            raise Invalid(f"status: Only {status} deliveries can be {action}.", field="status")
+        return replace(self, status=status)
 
     def until_now(self) -> "DeliveryFilter":
         """Leave out whatever changes from here on, so that bulk work meets no row twice."""
@@ -69,11 +84,10 @@ def parse_filter(
 ) -> DeliveryFilter:
     """Read FILTER_NAMES as users type them. Blank values are left out."""
     given = filled(values, FILTER_NAMES)
-    tenant = tenants.find_tenant(actor, given["tenant"]) if "tenant" in given else None
-    within = replace(actor, tenant_id=tenant.id) if tenant else actor
+    within = tenants.acting_for(actor, given.get("tenant"))
     since, until = parse_period(given, zone)
     return DeliveryFilter(
-        tenant_id=tenant.id if tenant else None,
+        tenant_id=within.tenant_id if "tenant" in given else None,
         channel_id=channels.find_channel(within, given["channel"]).id
         if "channel" in given
         else None,
@@ -82,6 +96,7 @@ def parse_filter(
         type=given.get("type"),
         since=since,
         until=until,
+        search=given.get("q"),
     )
 
 

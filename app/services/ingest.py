@@ -13,7 +13,7 @@ from app.ids import new_id
 from app.models import Lane
 from app.services import rate_limits, wakeups
 from app.services.incoming import NewMessage, check_limits
-from app.services.keys import Sender
+from app.services.keys import Sender, suspended
 from app.services.routing import router_at
 
 MAX_DELIVERIES_PER_REQUEST = 100_000
@@ -72,6 +72,8 @@ def accept(
     batch: bool = False,
 ) -> list[Accepted]:
     """Store all of the messages or none. A repeat under one key gets the first reply again."""
+    if sender.suspended:
+        raise suspended()
     request_hash = None
     if idempotency_key is not None:
         request = msgspec.json.encode(messages, order="deterministic")

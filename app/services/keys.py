@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from app.database import db, run_alone
-from app.errors import NotFound, Unauthorized
-from app.models import ApiKey, Role
+from app.database import database_now, db, run_alone
+from app.errors import Forbidden, NotFound, Unauthorized
+from app.models import ApiKey, Link, Role, Source
 from app.services import audit
-from app.services.actors import ROLE_PERMISSIONS, Actor, Permission
+from app.services.actors import ROLE_PERMISSIONS, Actor, Permission, get_owned
+from app.services.paging import Page, Paging, paginate
+from app.validation import Input, Label, Name
 
 DEFAULT_SOURCE = "default"
 
@@ -18,7 +20,9 @@ DEFAULT_SOURCE = "default"
 _AUTHENTICATE = f"""
 SELECT k.id, k.name, k.tenant_id IS NULL AS staff, k.source_id IS NOT NULL AS sends_only,
        t.id AS tenant_id, t.rate_limit AS tenant_limit, t.routing_version,
-       s.id AS source_id, s.rate_limit AS source_limit
+       t.suspended, lower(%(tenant)s) IN (t.id, lower(t.name)) AS is_named_tenant,
+       s.id AS source_id, s.rate_limit AS source_limit,
+       coalesce(k.last_used_at < now() - interval '1 minute', true) AS use_is_news
 FROM api_keys k
 LEFT JOIN LATERAL (
     SELECT * FROM tenants WHERE id = coalesce(k.tenant_id, %(tenant)s)
@@ -35,6 +39,17 @@ LEFT JOIN LATERAL (
 WHERE k.key_hash = %(hash)s AND k.revoked_at IS NULL
 """
 
+_NOTE_USE = """
+UPDATE api_keys SET last_used_at = now()
+WHERE id = (SELECT id FROM api_keys WHERE id = %(id)s FOR NO KEY UPDATE SKIP LOCKED)
+"""
+
+
+class NewKey(Input):
+    name: Name
+    # With a source, the key only sends.
+    source_id: Label | None = None
+
 
 @dataclass(frozen=True)
 class Sender:
@@ -45,9 +60,10 @@ class Sender:
     source_id: str
     source_limit: int
     routing_version: int
+    suspended: bool
 
 
-def _hash(token: str) -> bytes:
+def hash_token(token: str) -> bytes:
     return hashlib.sha256(token.encode()).digest()
 
 
@@ -58,7 +74,11 @@ def add_key(
     actor.require(Permission.MANAGE_KEYS if tenant_id else Permission.MANAGE_TENANTS)
     token = f"rst_{secrets.token_hex(24)}"
     key = ApiKey(
-        tenant_id=tenant_id, source_id=source_id, name=name, key_hash=_hash(token), hint=token[-4:]
+        tenant_id=tenant_id,
+        source_id=source_id,
+        name=name,
+        key_hash=hash_token(token),
+        hint=token[-4:],
     )
     db.session.add(key)
     db.session.flush()
@@ -66,28 +86,60 @@ def add_key(
     return key, token
 
 
-def create_key(
-    actor: Actor, name: str, tenant_id: str | None = None, source_id: str | None = None
-) -> tuple[ApiKey, str]:
-    created = add_key(actor, name, tenant_id, source_id)
+def create_key(actor: Actor, new: NewKey) -> tuple[ApiKey, str]:
+    """A key of the actor's tenant, or a staff key if the actor has none."""
+    actor.require(Permission.MANAGE_KEYS)
+    tenant_id = actor.tenant_id
+    if new.source_id:
+        tenant_id = get_owned(actor, Source, new.source_id, "source").tenant_id
+    created = add_key(actor, new.name, tenant_id, new.source_id)
     db.session.commit()
     return created
+
+
+def get_key(actor: Actor, key_id: str) -> ApiKey:
+    return get_owned(actor, ApiKey, key_id, "key")
+
+
+def revoke_key(actor: Actor, key_id: str) -> ApiKey:
+    actor.require(Permission.MANAGE_KEYS)
+    key = get_owned(actor, ApiKey, key_id, "key", lock=True)
+    if key.revoked_at is None:
+        key.revoked_at = database_now()
+        db.session.execute(sa.delete(Link).where(Link.issuer_id == key.id))
+        audit.add(actor, "revoke", "api_key", key.id, key.tenant_id, name=key.name)
+    db.session.commit()
+    return key
+
+
+def list_keys(actor: Actor, paging: Paging) -> Page[ApiKey]:
+    """The keys of the actor's tenant, or the staff keys if the actor has none."""
+    actor.require(Permission.READ)
+    return paginate(sa.select(ApiKey).where(ApiKey.tenant_id == actor.tenant_id), paging, ApiKey.id)
+
+
+def suspended() -> Forbidden:
+    return Forbidden("This account is suspended. Contact its operator.", code="tenant_suspended")
 
 
 def authenticate(token: str, tenant: str | None) -> tuple[Actor, Sender | None]:
     """`tenant` is the name or id that a staff key acts for."""
     try:
-        rows = run_alone(_AUTHENTICATE, hash=_hash(token), tenant=tenant)
+        rows = run_alone(_AUTHENTICATE, hash=hash_token(token), tenant=tenant)
     except sa.exc.OperationalError as error:
         if not error.connection_invalidated:
             raise
         # The first request after a restart of PostgreSQL meets a stale connection.
-        rows = run_alone(_AUTHENTICATE, hash=_hash(token), tenant=tenant)
+        rows = run_alone(_AUTHENTICATE, hash=hash_token(token), tenant=tenant)
     if not rows:
         raise Unauthorized("This API key is unknown or has been revoked.")
     key = rows[0]
-    if key.staff and tenant and key.tenant_id is None:
+    if tenant and not key.is_named_tenant:
         raise NotFound("There is no tenant with the name or id in the Restante-Tenant header.")
+    if key.suspended and not key.staff:
+        raise suspended()
+    if key.use_is_news:
+        run_alone(_NOTE_USE, id=key.id)
     if key.sends_only:
         permissions = frozenset({Permission.SEND})
     else:
@@ -96,5 +148,10 @@ def authenticate(token: str, tenant: str | None) -> tuple[Actor, Sender | None]:
     if key.tenant_id is None:
         return actor, None
     return actor, Sender(
-        key.tenant_id, key.tenant_limit, key.source_id, key.source_limit, key.routing_version
+        key.tenant_id,
+        key.tenant_limit,
+        key.source_id,
+        key.source_limit,
+        key.routing_version,
+        key.suspended,
     )

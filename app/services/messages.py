@@ -5,22 +5,16 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, tzinfo
 
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import JSONB
 
 from app.database import db
 from app.models import Delivery, Message
-from app.services import routing, tenants
+from app.services import audit, routing, search, tenants
 from app.services.actors import Actor, Permission, get_owned
 from app.services.filters import filled, parse_period
 from app.services.paging import Page, Paging, paginate
 
 _EXACT = ("type", "dedupe_key", "idempotency_key", "correlation_id")
-FILTER_NAMES = ("tenant", "from", "to", "recipient", *_EXACT)
-
-# Spelled as in the index that serves it.
-_ADDRESSES = sa.func.jsonb_path_query_array(
-    Message.recipient, sa.literal_column("'$.*'::jsonpath"), type_=JSONB
-)
+FILTER_NAMES = ("tenant", "from", "to", "recipient", "q", *_EXACT)
 
 
 def list_messages(
@@ -35,7 +29,9 @@ def list_messages(
     if "tenant" in given:
         query = query.where(Message.tenant_id == tenants.find_tenant(actor, given["tenant"]).id)
     if "recipient" in given:
-        query = query.where(_sent_to(given["recipient"]))
+        query = query.where(search.sent_to(given["recipient"]))
+    if "q" in given:
+        query = query.where(Message.id.in_(search.message_ids(given["q"])))
     since, until = parse_period(given, zone)
     if since:
         query = query.where(Message.created_at >= since)
@@ -56,11 +52,26 @@ def deliveries_of(messages: Sequence[Message]) -> Mapping[str, list[Delivery]]:
     return found
 
 
+def count_statuses(messages: Sequence[Message]) -> Mapping[str, dict[str, int]]:
+    """For each message, how many of its deliveries have each status."""
+    keys = (Delivery.message_id, Delivery.status)
+    query = sa.select(*keys, sa.func.count()).where(keys[0].in_([each.id for each in messages]))
+    found: defaultdict[str, dict[str, int]] = defaultdict(dict)
+    for message_id, status, count in db.session.execute(query.group_by(*keys).order_by(*keys)):
+        found[message_id][status] = count
+    return found
+
+
 def skipped_channels(message: Message) -> list[tuple[routing.Candidate, routing.Skip]]:
     """The channels that existed when the message came and did not get it, and why."""
     router = routing.router_at(message.tenant_id, message.routing_version)
     return router.skipped(message.type, message.recipient, message.named_channels)
 
 
-def _sent_to(address: str) -> sa.ColumnElement[bool]:
-    return Message.recipient.is_not(None) & _ADDRESSES.contains([address])
+def reveal_message(actor: Actor, message_id: str) -> Message:
+    """The message, for showing unredacted. That is recorded."""
+    actor.require(Permission.REVEAL)
+    message = get_message(actor, message_id)
+    audit.add(actor, "reveal", "message", message.id, message.tenant_id)
+    db.session.commit()
+    return message

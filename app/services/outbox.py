@@ -5,18 +5,26 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from app.database import as_json, run, run_alone
+from app.database import as_array, as_json, run, run_alone
 from app.services import wakeups
+
+# Whether the jobs of channel `c` have to wait. An inactive channel's go on, to be dead letters.
+CHANNEL_IS_HELD = (
+    "(c.paused AND c.active OR (SELECT suspended FROM tenants WHERE id = c.tenant_id))"
+)
 
 _IN_FLIGHT = """
 SELECT channel_id, (SELECT tenant_id FROM channels WHERE id = channel_id),
        count(*), count(*) FILTER (WHERE leased_at IS NULL)
-FROM jobs WHERE handed_at IS NOT NULL GROUP BY channel_id
+FROM jobs
+WHERE handed_at IS NOT NULL
+  AND (leased_at IS NULL OR leased_at > now() - make_interval(secs => %(longest_send)s))
+GROUP BY channel_id
 """
 
 # Hops along the index from the head of one channel's lane to the next, so the cost does not
 # grow with the backlog.
-_DUE_LANES = """
+_DUE_LANES = f"""
 WITH RECURSIVE heads AS (
     (SELECT channel_id, lane, due_at FROM jobs WHERE handed_at IS NULL
      ORDER BY channel_id, lane, due_at LIMIT 1)
@@ -29,7 +37,7 @@ WITH RECURSIVE heads AS (
 )
 SELECT c.tenant_id, heads.channel_id, heads.lane, c.max_in_flight
 FROM heads, LATERAL (SELECT * FROM channels WHERE id = heads.channel_id OFFSET 0) c
-WHERE heads.due_at <= now()
+WHERE heads.due_at <= now() AND NOT {CHANNEL_IS_HELD}
 """
 
 # A token names one batch: the pass's prefix, then the batch's number.
@@ -94,9 +102,9 @@ class Handed(NamedTuple):
     lane: int
 
 
-def in_flight(connection: sa.Connection) -> list[InFlight]:
-    """Counted from the rows, since a counter could leak."""
-    return [InFlight(*row) for row in run(connection, _IN_FLIGHT)]
+def in_flight(connection: sa.Connection, longest_send: float) -> list[InFlight]:
+    """Counted from the rows, since a counter could leak. A dead worker's leases soon drop out."""
+    return [InFlight(*row) for row in run(connection, _IN_FLIGHT, longest_send=longest_send)]
 
 
 def due_lanes(connection: sa.Connection) -> list[DueLane]:
@@ -118,6 +126,12 @@ def hand_out(
 def take_back(connection: sa.Connection, older_than: float, still_queued: Sequence[str]) -> int:
     """Void the unclaimed tokens whose RQ job is gone. A late RQ job then claims nothing."""
     return len(run(connection, _TAKE_BACK, older_than=older_than, still_queued=list(still_queued)))
+
+
+def make_due(connection: sa.Connection, ids: Sequence[str]) -> None:
+    """The caller has locked these deliveries' jobs."""
+    due = "UPDATE jobs SET due_at = least(due_at, now()) WHERE delivery_id = ANY(%(ids)s::text[])"
+    run(connection, due, ids=as_array(ids))
 
 
 def make_channel_due(channel_id: str) -> None:

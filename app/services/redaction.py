@@ -1,7 +1,10 @@
 """Showing payloads and replies without the secrets in them."""
 
+import html
 import re
 from collections.abc import Iterable
+from functools import lru_cache
+from urllib.parse import quote, quote_plus
 
 import msgspec
 
@@ -32,16 +35,28 @@ _TOKEN_SHAPES = re.compile(
     )
     | (?<=\b[Bb]earer[ ])[\w.~+/=-]{8,}
     | (?<=\bBasic[ ])(?=[a-z]*[A-Z0-9+/][a-z]*[A-Z0-9+/=])[A-Za-z0-9+/=]{8,}
-    | (?<=://)[^\s/:@]{0,200}:[^\s/@]{1,200}(?=@)       # Credentials in a URL
+    | (?<=://)[^\s/:@]{0,200}:[^\s/]{1,200}(?=@)        # Credentials in a URL
     | (?<=hooks\.slack\.com/services/)[\w/]+
     """,
     re.VERBOSE | re.ASCII,
 )
-# A name that is given a value inside text: a query string, a log line, JSON within a string.
-_ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]{1,64})(?:=["']?|\\*["']\s{0,3}:\s{0,3}\\*["']?|: )""")
+# A name that is given a value inside text: a query string, a log line, a header, XML.
+_ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]{1,64})(?:[\]"'\\]{0,4}[ ]{0,3}[=:]>?[ ]{0,3}|>)""")
 _ASSIGNED_VALUE = re.compile(
-    r"""(?<=["'])(?:[^"'\\]|\\[^"'])*|(?:(?:Bearer|Basic) )?[^\s&,;"'}]*"""
+    r"""
+    (?<=>)[^<]+                                       # XML
+    | (\\*["'])(?:(?!\1)(?:\\.|.))*(?:\1)?            # Quoted, and perhaps cut off
+    | (?!\[redacted])[\[{][\s\S]*                     # A structure: its end cannot be told here
+    | [^\s&,;]+
+    """,
+    re.VERBOSE,
 )
+# Headers whose values have several words.
+_WHOLE_LINE_NAME = re.compile(r"authorization|cookie", re.IGNORECASE)
+_REST_OF_LINE = re.compile(r"""[^\r\n"'\\].*""")
+# In a pair such as {"name": "X-Api-Key", "value": "..."}, the first says what the second is.
+_LABELS = ("name", "key", "header")
+_JSON_START = re.compile(r'\s*+(?:\[\s*+){0,64}[\[{]\s*+"')
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]+|\\.)*+"?|[{}\[\],:]|[^\s"{}\[\],:]+')
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), 127) if chr(code) not in "\t\n\r"}
 
@@ -51,25 +66,33 @@ def is_secret_name(name: str) -> bool:
 
 
 def redact_text(text: str) -> str:
+    """Any text. If it is JSON, it is read as JSON."""
+    return redact_json(text) if _JSON_START.match(text) else _redact_prose(text)
+
+
+def _redact_prose(text: str) -> str:
     text = _TOKEN_SHAPES.sub(REDACTED, text)
     parts, position = [], 0
     for assignment in _ASSIGNMENT.finditer(text):
-        if assignment.start() >= position and is_secret_name(assignment[1]):
-            value = _ASSIGNED_VALUE.match(text, assignment.end())
-            if value and value[0]:
-                parts += [text[position : value.start()], REDACTED]
-                position = value.end()
+        name, start = assignment[1], assignment.end()
+        closing_tag = text.startswith("</", max(assignment.start() - 2, 0))
+        if assignment.start() < position or closing_tag or not is_secret_name(name):
+            continue
+        whole_line = _WHOLE_LINE_NAME.search(name) and _REST_OF_LINE.match(text, start)
+        if value := whole_line or _ASSIGNED_VALUE.match(text, start):
+            parts += [text[position:start], REDACTED]
+            position = value.end()
     return "".join([*parts, text[position:]])
 
 
 def redact_json(text: str, limit: int | None = None) -> str:
-    """Compact JSON with its secrets replaced.
+    """JSON with its secrets replaced.
 
     It works token by token, so numbers keep their spelling and the text may be cut off anywhere.
     With a `limit`, it stops once it has more than that many characters.
     """
     parts: list[str] = []
-    length, last_string = 0, ""
+    length, name, last_string, secret_pair = 0, "", "", False
     hidden_depth = None  # How deep we are inside the value of a secret name.
     for match in _JSON_TOKEN.finditer(text):
         token = match[0]
@@ -79,8 +102,16 @@ def redact_json(text: str, limit: int | None = None) -> str:
             continue
         if token[0] == '"':
             last_string, token = _redact_string(token)
-        elif token == ":" and is_secret_name(last_string):
-            token, hidden_depth = f':"{REDACTED}"', 0
+            secret_pair |= name in _LABELS and is_secret_name(last_string)
+        elif token == ":":
+            if is_secret_name(last_string) or (secret_pair and last_string.lower() == "value"):
+                token, hidden_depth = f':"{REDACTED}"', 0
+        elif token in "{}[],":
+            secret_pair &= token == ","
+        elif token[0].isalpha() and token not in ("true", "false", "null"):
+            # It only began like JSON.
+            return "".join(parts) + _redact_prose(text[match.start() :])
+        name = last_string.lower() if token == ":" else ""
         parts.append(token)
         length += len(token)
         if limit is not None and length > limit:
@@ -94,9 +125,10 @@ def _redact_string(token: str) -> tuple[str, str]:
         value = msgspec.json.decode(token, type=str)
     except msgspec.DecodeError:
         # Cut off. Its last word may be the start of a secret, too short to recognise.
-        return "", redact_text(token.rpartition(" ")[0] or '"')
+        return "", _redact_prose(token.rpartition(" ")[0] or '"')
     redacted = redact_text(value)
-    return value, token if redacted == value else msgspec.json.encode(redacted).decode()
+    # Written anew, so that people read "ü" where the sender wrote an escape.
+    return value, msgspec.json.encode(redacted if REDACTED in redacted else value).decode()
 
 
 def preview(data_prefix: bytes | None, text: str | None) -> str:
@@ -119,6 +151,13 @@ def scrub(reply: bytes, secrets: Iterable[str]) -> bytes:
     for secret in secrets:
         # "Bearer abc" may come back as just "abc". Very short values would match by chance.
         for part in (secret, secret.rpartition(" ")[2]):
-            if len(part) >= 6:
-                reply = reply.replace(part.encode(), REDACTED.encode())
+            for spelling in _spellings(part) if len(part) >= 6 else ():
+                reply = reply.replace(spelling, REDACTED.encode())
     return reply
+
+
+@lru_cache(maxsize=20_000)
+def _spellings(secret: str) -> set[bytes]:
+    in_json = msgspec.json.encode(secret)[1:-1]
+    escaped = (quote(secret, safe=""), quote_plus(secret), html.escape(secret))
+    return {secret.encode(), in_json, in_json.replace(b"/", b"\\/"), *map(str.encode, escaped)}

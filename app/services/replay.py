@@ -10,24 +10,18 @@ import sqlalchemy as sa
 
 from app.causes import Cause
 from app.database import db
-from app.errors import Conflict, Invalid
+from app.errors import Conflict
 from app.models import Channel, Delivery, Status
 from app.services import audit, transitions, wakeups
 from app.services.actors import Actor, Permission, get_owned
-from app.services.deliveries import ORDER, count_up_to
+from app.services.deliveries import count_up_to, oldest_first
 from app.services.filters import DeliveryFilter
 
 CHUNK_SIZE = 500
 NOT_FAILED = "not_failed"
+FILTERED_OUT = "filtered_out"
 
 _INACTIVE = Delivery.channel_id.in_(sa.select(Channel.id).where(~Channel.active))
-# Why bulk replay passes over a dead letter; NULL if it does not.
-_SKIP_REASON = sa.case(
-    (_INACTIVE, Cause.CHANNEL_INACTIVE.value),
-    (Delivery.expires_at <= sa.func.now(), Cause.EXPIRED.value),
-)
-# The same, in a form that the planner estimates well enough to walk an index.
-_REPLAYABLE = ~_INACTIVE & (Delivery.expires_at.is_(None) | (Delivery.expires_at > sa.func.now()))
 
 
 @dataclass(frozen=True)
@@ -54,18 +48,22 @@ class Replayed:
 
 
 def dead_letters(where: DeliveryFilter) -> DeliveryFilter:
-    if where.status not in (None, Status.FAILED):
-        raise Invalid("status: Only failed deliveries can be replayed.", field="status")
-    return replace(where, status=Status.FAILED)
+    return where.only(Status.FAILED, "replayed")
+
+
+def skip_reason(where: DeliveryFilter) -> sa.ColumnElement[str | None]:
+    """Why a replay passes over a dead letter; NULL if it does not."""
+    return sa.case(*((condition, why) for why, condition in _obstacles(where).items()))
 
 
 def forecast(actor: Actor, where: DeliveryFilter) -> Forecast:
     """What a bulk replay would do now."""
-    reason = _SKIP_REASON.label("reason")
+    reason = skip_reason(where).label("reason")
     query = sa.select(reason, sa.func.count()).where(dead_letters(where).where(actor))
-    counts = Counter(dict(db.session.execute(query.group_by(reason)).all()))
+    counts: Counter[Any] = Counter(dict(db.session.execute(query.group_by(reason)).all()))
     if where.ids is not None:
         counts[NOT_FAILED] = count_up_to(actor, replace(where, status=None)) - counts.total()
+        counts[FILTERED_OUT] = count_up_to(actor, DeliveryFilter(ids=where.ids)) - counts.total()
     return Forecast(counts.pop(None, 0), +counts)
 
 
@@ -89,7 +87,7 @@ def replay_matching(
     where: DeliveryFilter,
     limit: int | None = None,
     reason: str | None = None,
-    on_chunk: Callable[[Sequence[str]], object] | None = None,
+    on_chunk: Callable[[list[str]], object] | None = None,
 ) -> Replayed:
     """Replay up to `limit` matches, oldest failure first, committing chunk by chunk."""
     actor.require(Permission.REPLAY)
@@ -131,10 +129,17 @@ def commit_replay() -> None:
 def _oldest_replayable(
     actor: Actor, where: DeliveryFilter, size: int, after: tuple[Any, ...] | None
 ) -> sa.Select[datetime, str]:
-    query = sa.select(*ORDER).where(dead_letters(where).where(actor), _REPLAYABLE)
-    if after:
-        query = query.where(sa.tuple_(*ORDER) > after)
-    return query.order_by(*ORDER).limit(size)
+    query = oldest_first(actor, dead_letters(where), size, after)
+    return query.where(*(~condition for condition in _obstacles(where).values()))
+
+
+def _obstacles(where: DeliveryFilter) -> dict[str, sa.ColumnElement[bool]]:
+    obstacles: dict[str, sa.ColumnElement[bool]] = {Cause.CHANNEL_INACTIVE.value: _INACTIVE}
+    # Whoever names a single delivery wants it sent, however late.
+    if where.ids is None or len(where.ids) > 1:
+        expired = Delivery.expires_at.is_not(None) & (Delivery.expires_at <= sa.func.now())
+        obstacles[Cause.EXPIRED.value] = expired
+    return obstacles
 
 
 def _reset(actor: Actor, ids: Sequence[str], reason: str | None) -> list[str]:

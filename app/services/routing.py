@@ -95,16 +95,11 @@ def publish_route(channel: Channel) -> None:
         .where(Route.channel_id == channel.id, Route.until.is_(None))
         .values(until=version)
     )
-    db.session.add(
-        Route(
-            channel_id=channel.id,
-            since=version,
-            tenant_id=channel.tenant_id,
-            name=channel.name,
-            kind=channel.kind,
-            topics=channel.topics,
+    if channel.deleted_at is None:
+        addressing = {"name": channel.name, "kind": channel.kind, "topics": channel.topics}
+        db.session.add(
+            Route(channel_id=channel.id, since=version, tenant_id=channel.tenant_id, **addressing)
         )
-    )
 
 
 @lru_cache(maxsize=10_000)

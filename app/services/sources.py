@@ -1,5 +1,7 @@
 """Sources: a tenant's named senders."""
 
+from collections.abc import Collection
+
 import sqlalchemy as sa
 from msgspec import UNSET, UnsetType
 
@@ -8,8 +10,8 @@ from app.errors import Invalid
 from app.models import Source
 from app.services import audit, keys
 from app.services.actors import Actor, Permission, get_owned
+from app.services.changes import assign, unique
 from app.services.paging import Page, Paging, paginate
-from app.services.uniqueness import unique
 from app.validation import Input, Name, RateLimit, given_fields
 
 DEFAULT_RATE_LIMIT = 100
@@ -45,11 +47,29 @@ def update_source(actor: Actor, source_id: str, changes: SourceChanges) -> Sourc
     if source.name == keys.DEFAULT_SOURCE != fields.get("name", source.name):
         raise Invalid("name: The default source cannot be renamed.", field="name")
     with unique("name", _NAME_TAKEN):
-        for name, value in fields.items():
-            setattr(source, name, value)
-    audit.add(actor, "update", "source", source.id, source.tenant_id, **fields)
+        changed = assign(source, fields)
+    if changed:
+        audit.add(actor, "update", "source", source.id, source.tenant_id, **changed)
     db.session.commit()
     return source
+
+
+def delete_source(actor: Actor, source_id: str) -> None:
+    """Its keys go with it. Its messages stay."""
+    actor.require(Permission.MANAGE_KEYS)
+    source = get_source(actor, source_id)
+    if source.name == keys.DEFAULT_SOURCE:
+        raise Invalid("The default source cannot be deleted.")
+    db.session.delete(source)
+    audit.add(actor, "delete", "source", source.id, source.tenant_id, name=source.name)
+    db.session.commit()
+
+
+def source_names(actor: Actor, ids: Collection[str | None]) -> dict[str, str]:
+    query = sa.select(Source.id, Source.name).where(
+        actor.owns(Source.tenant_id), Source.id.in_(ids)
+    )
+    return dict(db.session.execute(query).all())
 
 
 def get_source(actor: Actor, source_id: str) -> Source:

@@ -1,35 +1,82 @@
 """Tenants."""
 
+from collections.abc import Collection
+from dataclasses import replace
+
 import sqlalchemy as sa
+from msgspec import UNSET, UnsetType
 
 from app.database import db
-from app.errors import NotFound
+from app.errors import Conflict, NotFound
 from app.models import Source, Tenant
-from app.services import audit, keys
+from app.services import audit, keys, wakeups
 from app.services.actors import Actor, Permission
-from app.services.uniqueness import unique
-from app.validation import Input, Name, RateLimit
+from app.services.changes import assign, unique
+from app.services.paging import Page, Paging, paginate
+from app.validation import Input, Label, Name, RateLimit, given_fields
 
 DEFAULT_RATE_LIMIT = 1000
+_NAME_TAKEN = "There is already a tenant with this name."
 
 
 class NewTenant(Input):
     name: Name
+    external_id: Label | None = None
     rate_limit: RateLimit = DEFAULT_RATE_LIMIT
 
 
-def create_tenant(actor: Actor, new: NewTenant) -> tuple[Tenant, str]:
-    """Return the tenant and the token of its first key."""
+class TenantChanges(Input):
+    name: Name | UnsetType = UNSET
+    rate_limit: RateLimit | UnsetType = UNSET
+    suspended: bool | UnsetType = UNSET
+
+
+def create_tenant(actor: Actor, new: NewTenant) -> tuple[Tenant, str | None]:
+    """Return the tenant and its first key, or the tenant that has this `external_id` already."""
     actor.require(Permission.MANAGE_TENANTS)
-    tenant = Tenant(name=new.name.strip(), rate_limit=new.rate_limit)
-    with unique("name", f"There is already a tenant named {tenant.name!r}."):
-        db.session.add(tenant)
+    tenant = Tenant(name=new.name, external_id=new.external_id, rate_limit=new.rate_limit)
+    try:
+        with unique("name", _NAME_TAKEN):
+            db.session.add(tenant)
+    except Conflict:
+        same = sa.select(Tenant).where(Tenant.external_id == new.external_id)
+        if new.external_id and (existing := db.session.scalar(same)):
+            return existing, None
+        raise
     # The tenant's own keys send as this source, so only the tenant's limit holds them back.
     db.session.add(Source(tenant_id=tenant.id, name=keys.DEFAULT_SOURCE, rate_limit=0))
     audit.add(actor, "create", "tenant", tenant.id, tenant.id, name=tenant.name)
     _, token = keys.add_key(actor, "First key", tenant.id)
     db.session.commit()
     return tenant, token
+
+
+def update_tenant(actor: Actor, tenant_id: str, changes: TenantChanges) -> Tenant:
+    actor.require(Permission.MANAGE_TENANTS)
+    tenant = find_tenant(actor, tenant_id)
+    with unique("name", _NAME_TAKEN):
+        changed = assign(tenant, given_fields(changes))
+    if changed:
+        audit.add(actor, "update", "tenant", tenant.id, tenant.id, **changed)
+    db.session.commit()
+    wakeups.wake_sweeper()
+    return tenant
+
+
+def list_tenants(actor: Actor, paging: Paging, search: str | None = None) -> Page[Tenant]:
+    actor.require(Permission.READ)
+    query = sa.select(Tenant).where(actor.owns(Tenant.id))
+    if search:
+        named = Tenant.name.icontains(search, autoescape=True)
+        query = query.where(named | (Tenant.external_id == search) | (Tenant.id == search))
+    return paginate(query, paging, Tenant.id)
+
+
+def acting_for(actor: Actor, name_or_id: str | None) -> Actor:
+    """The same actor, held to one tenant if one is named."""
+    if name_or_id is None:
+        return actor
+    return replace(actor, tenant_id=find_tenant(actor, name_or_id).id)
 
 
 def find_tenant(actor: Actor, name_or_id: str) -> Tenant:
@@ -45,7 +92,6 @@ def find_tenant(actor: Actor, name_or_id: str) -> Tenant:
     return tenant
 
 
-def tenant_names(actor: Actor) -> dict[str, str]:
-    actor.require(Permission.READ)
-    query = sa.select(Tenant.id, Tenant.name).where(actor.owns(Tenant.id))
-    return dict(db.session.execute(query.order_by(sa.func.lower(Tenant.name))).all())
+def tenant_names(actor: Actor, ids: Collection[str | None]) -> dict[str, str]:
+    query = sa.select(Tenant.id, Tenant.name).where(actor.owns(Tenant.id), Tenant.id.in_(ids))
+    return dict(db.session.execute(query).all())

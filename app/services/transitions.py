@@ -3,7 +3,9 @@
     pending -> sending     claim, which turns a dispatch token into a lease
     sending -> pending     record, when another try is owed
     sending -> sent|failed record, with the terminal event
+    pending -> failed      take_over and record, to cancel
     failed  -> pending     reset, for a replay
+    failed <-> dismissed   set_dismissed
 
 A live delivery belongs to whoever has locked its job, so jobs are always locked first. A dead
 letter has no job, and belongs to whoever has locked its row. The statements reach rows by
@@ -13,7 +15,7 @@ letter has no job, and belongs to whoever has locked its row. The statements rea
 import secrets
 import time
 from collections.abc import Sequence
-from typing import Any
+from datetime import datetime
 
 import msgspec
 import sqlalchemy as sa
@@ -24,6 +26,7 @@ from app.channels.outcome import Outcome, Verdict
 from app.database import as_array, as_json, run
 from app.ids import new_id
 from app.models import Lane, Status
+from app.services.outbox import CHANNEL_IS_HELD
 from app.services.retries import FAULT_LIMITS, next_delay
 
 # Why a claimed delivery is not to be sent at all; NULL if it is.
@@ -36,6 +39,7 @@ _CLAIM = f"""
 WITH leased AS (
     UPDATE jobs SET token = %(lease)s, leased_at = now()
     WHERE delivery_id = ANY(%(ids)s::text[]) AND token = %(token)s
+      AND NOT (SELECT {CHANNEL_IS_HELD} FROM channels c WHERE c.id = channel_id)
     RETURNING delivery_id
 ), started AS (
     UPDATE deliveries
@@ -130,6 +134,14 @@ INSERT INTO jobs (delivery_id, channel_id, lane) SELECT id, channel_id, {Lane.RE
 RETURNING delivery_id
 """
 
+# `updated_at` stays: it is the time of failure, by which dead letters are found.
+_SET_DISMISSED = """
+UPDATE deliveries
+SET dismissed_at = %(at)s::timestamptz,
+    status = CASE WHEN %(at)s::timestamptz IS NULL THEN 'failed' ELSE 'dismissed' END
+WHERE id = ANY(%(ids)s::text[]) AND cause IS NOT NULL
+"""
+
 
 class Lease(msgspec.Struct, gc=False):
     """The sole right to record what became of a live delivery."""
@@ -221,8 +233,13 @@ def record(connection: sa.Connection, outcomes: Sequence[tuple[Lease, Outcome]])
 
 def reset(connection: sa.Connection, ids: Sequence[str], actor: str) -> list[str]:
     """Make dead letters pending again, each with a job. Returns those that this call flipped."""
-    rows: Any = run(connection, _RESET, ids=as_array(ids), actor=actor)
+    rows = run(connection, _RESET, ids=as_array(ids), actor=actor)
     return [row.delivery_id for row in rows]
+
+
+def set_dismissed(connection: sa.Connection, ids: Sequence[str], at: datetime | None) -> None:
+    """Dismiss dead letters that the caller has locked or, with no time, restore them."""
+    run(connection, _SET_DISMISSED, ids=as_array(ids), at=at)
 
 
 def _result(lease: Lease, outcome: Outcome) -> _Result:

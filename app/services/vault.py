@@ -46,7 +46,7 @@ def destination_of(channel: Channel) -> Destination[Any]:
 
 def check_secret_key() -> None:
     """Under a wrong key, every delivery would become a dead letter."""
-    channel = db.session.scalar(sa.select(Channel).order_by(Channel.id).limit(1))
+    channel = db.session.scalar(sa.select(Channel).where(Channel.deleted_at.is_(None)).limit(1))
     try:
         if channel:
             destination_of(channel)

@@ -5,6 +5,7 @@ import json
 import re
 
 from flask.testing import FlaskClient
+from markupsafe import Markup
 
 from tests.support.waiting import wait_for
 
@@ -24,6 +25,10 @@ class IsolatedClient(FlaskClient):
     def open(self, *args, **kwargs):
         return isolated(super().open, *args, **kwargs | {"buffered": True})
 
+    def stream(self, path, on_chunk):
+        """Read a response piece by piece, so that what came before a failure can be seen."""
+        isolated(lambda: list(map(on_chunk, FlaskClient.open(self, path).response)))
+
 
 class Api:
     def __init__(self, app, key, tenant_id=None, **headers):
@@ -42,7 +47,10 @@ class Api:
     def call(self, method, path, body=None, **query):
         response = self.request(method, path, body, **query)
         assert response.status_code < 300, response.text
-        return response.json
+        return response.json if response.data else None
+
+    def delete(self, path):
+        return self.call("DELETE", path)
 
     def get(self, path, **query):
         return self.call("GET", path, **query)
@@ -98,6 +106,11 @@ class Api:
 
     def ids(self, **filters):
         return [delivery["id"] for delivery in self.all("/deliveries", **filters)]
+
+
+def text_of(page):
+    """A page as it reads."""
+    return Markup(page).striptags()
 
 
 class Visitor:

@@ -71,7 +71,15 @@ def execute(statement, **parameters):
 
 def fail(ids, cause=Cause.HTTP_5XX, error="HTTP 500 Internal Server Error"):
     """Dead-letter pending deliveries, for tests that are not about how they failed."""
-    connection, outcome = db.session.connection(), Outcome(Verdict.FAIL, cause, error)
+    return _settle(ids, Outcome(Verdict.FAIL, cause, error))
+
+
+def succeed(ids, provider_message_id=None):
+    return _settle(ids, Outcome(Verdict.SENT, provider_message_id=provider_message_id))
+
+
+def _settle(ids, outcome):
+    connection = db.session.connection()
     leases = transitions.take_over(connection, ids)
     assert transitions.record(connection, [(lease, outcome) for lease in leases]) == len(ids)
     db.session.commit()

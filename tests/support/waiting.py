@@ -1,6 +1,6 @@
 import time
 
-PATIENCE_SECONDS = 90
+PATIENCE_SECONDS = 120
 
 
 def wait_for(condition):

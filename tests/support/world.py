@@ -1,6 +1,12 @@
 """A tenant that has one of everything, and every route that could reach it."""
 
+import itertools
+from dataclasses import replace
+
 from app.database import db, run_alone
+from app.services import links, users
+from app.services.actors import cli_actor
+from tests.support.clients import PASSWORD
 from tests.support.pipeline import fail
 
 
@@ -11,12 +17,20 @@ class World:
         source = api.post("/sources", {"name": "their-source"})
         ids = api.send_many(3, "their.type", data="their-data", correlation_id="their-correlation")
         fail(ids[:2], error="their-error")
+        owner = replace(cli_actor(), tenant_id=api.id)
+        user = users.create_user(owner, "member@their-host.example", PASSWORD, "operator", api.id)
+        link, _ = links.invite(owner, "guest@their-host.example", "viewer")
         # By the names that routes give their arguments.
         self.ids = {
             "channel_id": channel["id"],
             "source_id": source["id"],
             "delivery_id": ids[0],
             "message_id": api.delivery(ids[0])["message_id"],
+            "key_id": api.all("/keys")[0]["id"],
+            "run_id": api.post("/replays", {"all": True, "reason": "their-reason"})["id"],
+            "user_id": user.id,
+            "link_id": link.id,
+            "tenant_id": api.id,
         }
         self._marks = [api.id, *ids, *self.ids.values(), "globex", "theirs", "their-", "their."]
 
@@ -31,12 +45,18 @@ class World:
 
 def routes(app, prefix, ids):
     """Method, path, and whether the path holds an id, for each route under the prefix."""
-    found = [
-        (method, rule.build({name: ids[name] for name in rule.arguments})[1], bool(rule.arguments))
-        for rule in app.url_map.iter_rules()
-        if rule.rule.startswith(prefix) and not rule.endpoint.endswith("static")
-        for method in sorted(rule.methods - {"HEAD", "OPTIONS"})
-    ]
+    found = []
+    for rule in app.url_map.iter_rules():
+        if rule.rule.startswith(prefix) and not rule.endpoint.endswith("static"):
+            choices = {
+                name: getattr(converter, "items", None) or [(ids | {"token": "unknown"})[name]]
+                for name, converter in rule._converters.items()
+            }
+            for method, *values in itertools.product(
+                rule.methods - {"HEAD", "OPTIONS"}, *choices.values()
+            ):
+                path = rule.build(dict(zip(choices, values, strict=True)))[1]
+                found.append((method, path, any(name in ids for name in choices)))
     assert found
     return found
 

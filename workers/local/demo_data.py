@@ -68,6 +68,7 @@ def fill(url: str, receiver: str) -> Sample:
 def _add_tenant(sample: Sample, url: str, name: str) -> _Client:
     tenant, api_key = tenants.create_tenant(cli_actor(), tenants.NewTenant(name=name))
     _add_user(sample, f"owner@{name}.example", Role.OWNER, tenant.id, f"tenant {name}")
+    assert api_key
     return _Client(url, api_key)
 
 

@@ -2,7 +2,9 @@
 
 from flask import Blueprint
 
+from app.blueprints.admin import tenants
 from app.blueprints.pages import mount_shared_pages
 
 blueprint = Blueprint("admin", __name__, url_prefix="/admin")
 mount_shared_pages(blueprint)
+blueprint.register_blueprint(tenants.blueprint)

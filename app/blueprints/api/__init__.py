@@ -1,6 +1,25 @@
 """The JSON API."""
 
-from app.blueprints.api import channels, deliveries, messages, records, sources
+from app.blueprints.api import (
+    channels,
+    deliveries,
+    keys,
+    messages,
+    records,
+    replays,
+    sources,
+    tenants,
+)
 from app.blueprints.api.wire import blueprint
 
-__all__ = ["blueprint", "channels", "deliveries", "messages", "records", "sources"]
+__all__ = [
+    "blueprint",
+    "channels",
+    "deliveries",
+    "keys",
+    "messages",
+    "records",
+    "replays",
+    "sources",
+    "tenants",
+]

@@ -4,7 +4,7 @@ from flask import Response, g
 
 from app.blueprints.api.wire import blueprint, body, fields, page_reply, query, reply
 from app.models import Channel
-from app.services import channels, vault
+from app.services import channels, redaction, rehearsal, vault
 
 
 @blueprint.post("/channels")
@@ -23,16 +23,37 @@ def list_channels() -> Response:
 
 @blueprint.get("/channels/<id:channel_id>")
 def get_channel(channel_id: str) -> Response:
-    return reply(_present(channels.get_channel(g.actor, channel_id)))
+    return reply(_present(channels.get_live_channel(g.actor, channel_id)))
 
 
 @blueprint.patch("/channels/<id:channel_id>")
 def update_channel(channel_id: str) -> Response:
-    changes = body(channels.ChannelChanges)
-    return reply(_present(channels.update_channel(g.actor, channel_id, changes)))
+    channel, _ = channels.update_channel(g.actor, channel_id, body(channels.ChannelChanges))
+    return reply(_present(channel))
+
+
+@blueprint.delete("/channels/<id:channel_id>")
+def delete_channel(channel_id: str) -> Response:
+    channels.delete_channel(g.actor, channel_id)
+    return Response(status=204)
+
+
+@blueprint.post("/channels/<id:channel_id>/rotate-secret")
+def rotate_secret(channel_id: str) -> Response:
+    return reply({"secret": channels.rotate_secret(g.actor, channel_id)})
+
+
+@blueprint.post("/channels/<id:channel_id>/test")
+def test_channel(channel_id: str) -> Response:
+    outcome = rehearsal.send_test(g.actor, channel_id)
+    text = redaction.reply_text(outcome.reply) if outcome.reply else None
+    result = fields(outcome, "cause error status_code duration_ms")
+    return reply({"ok": outcome.cause is None, **result, "reply": text})
 
 
 def _present(channel: Channel) -> dict[str, Any]:
     return fields(
-        channel, "id tenant_id name kind topics active retry_schedule max_in_flight created_at"
+        channel,
+        "id tenant_id name kind topics active paused locked retry_schedule max_in_flight "
+        "created_at",
     ) | {"config": channels.public_config(channel)}

@@ -9,13 +9,14 @@ from msgspec import Meta
 from app.blueprints.api.wire import blueprint, body, fields, page_reply, query, reply
 from app.errors import Invalid
 from app.models import Attempt
-from app.services import channels, deliveries, redaction, replay
+from app.services import channels, deliveries, redaction, replay, triage
 from app.services.actors import Permission
 from app.services.filters import DeliveryFilter, parse_filter
 from app.settings import current_settings
 from app.validation import Input, Label, Line
 
-_FILTERS = ("status", "channel_id", "cause", "type", "from", "to")
+_FILTERS = ("status", "channel_id", "cause", "type", "from", "to", "q")
+_ACTION = f"<any({', '.join(triage.ACTIONS)}):action>"
 
 
 class Reasoned(Input):
@@ -31,6 +32,7 @@ class Selection(Reasoned):
     type: Label | None = None
     since: Label | None = msgspec.field(default=None, name="from")
     to: Label | None = None
+    q: Label | None = None
     all: bool = False
 
     def filter(self, channel_id: str | None = None) -> DeliveryFilter:
@@ -80,6 +82,19 @@ def retry_deliveries(channel_id: str | None = None) -> Response:
     limit = min(asked.limit or cap, cap)
     result = replay.replay_matching(g.actor, asked.filter(channel_id), limit, asked.reason)
     return reply(result.summary() | {"to": result.until}, 202)
+
+
+@blueprint.post(f"/deliveries/<id:delivery_id>/{_ACTION}")
+def act_on_delivery(delivery_id: str, action: str) -> Response:
+    triage.apply_to_one(g.actor, triage.ACTIONS[action], delivery_id, body(Reasoned).reason)
+    return reply(_present(deliveries.get_delivery(g.actor, delivery_id)))
+
+
+@blueprint.post(f"/deliveries/{_ACTION}")
+def act_on_deliveries(action: str) -> Response:
+    asked = body(Selection)
+    done = triage.apply_to_matching(g.actor, triage.ACTIONS[action], asked.filter(), asked.reason)
+    return reply({"changed": done.count})
 
 
 def _present(listed: deliveries.Listed) -> dict[str, Any]:

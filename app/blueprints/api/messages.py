@@ -47,6 +47,8 @@ def get_message(message_id: str) -> Response:
     return reply(
         _present(message, messages.deliveries_of([message])[message.id])
         | {
+            "title": message.title and redaction.redact_text(message.title),
+            "body": message.body and redaction.redact_text(message.body),
             "data": msgspec.Raw(data),
             "skipped": [
                 {"channel_id": channel.channel_id, "reason": reason}
@@ -62,8 +64,6 @@ def _present(message: Message, deliveries: Sequence[Delivery]) -> dict[str, Any]
         "id tenant_id source_id type severity correlation_id dedupe_key dedupe_count "
         "idempotency_key expires_at created_at",
     ) | {
-        "title": message.title and redaction.redact_text(message.title),
-        "body": message.body and redaction.redact_text(message.body),
         "to": message.recipient,
         "channels": message.named_channels,
         "deliveries": [fields(each, "id channel_id status cause") for each in deliveries],

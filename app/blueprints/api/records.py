@@ -8,7 +8,7 @@ from app.services import audit, events
 def list_audit() -> Response:
     filters, paging = query("action", "resource_id")
     names = "tenant_id actor actor_name action resource_type resource_id details created_at"
-    page = audit.list_entries(g.actor, paging, **filters)
+    page = audit.list_entries(g.actor, paging, filters.get("action"), filters.get("resource_id"))
     return page_reply(page, lambda entry: fields(entry, names))
 
 

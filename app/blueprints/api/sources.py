@@ -29,5 +29,11 @@ def update_source(source_id: str) -> Response:
     return reply(_present(sources.update_source(g.actor, source_id, body(sources.SourceChanges))))
 
 
+@blueprint.delete("/sources/<id:source_id>")
+def delete_source(source_id: str) -> Response:
+    sources.delete_source(g.actor, source_id)
+    return Response(status=204)
+
+
 def _present(source: Source) -> dict[str, Any]:
     return fields(source, "id tenant_id name rate_limit created_at")

@@ -33,7 +33,8 @@ def authenticate() -> None:
 
 
 def header(name: str) -> str | None:
-    if not (value := request.headers.get(name)):
+    """A blank one, as from an unset variable, is refused: it must not pass for none."""
+    if (value := request.headers.get(name)) is None:
         return None
     # WSGI reads every header as Latin-1.
     text: str = convert(value.encode("latin-1").decode(errors="replace"), Label, within=name)
@@ -50,8 +51,8 @@ def query(*filters: str) -> tuple[dict[str, str], Paging]:
     for name, values in request.args.lists():
         if name not in known:
             raise Invalid(f"{name}: Unknown filter. Use {', '.join(known)}.", field=name)
-        if len(values) > 1:
-            raise Invalid(f"{name}: Give this only once.", field=name)
+        if len(values) > 1 or not (values[0].strip() or name == "cursor"):
+            raise Invalid(f"{name}: Give this one value, or leave it out.", field=name)
     limit = convert(request.args.get("limit") or 50, _PageSize, within="limit", from_text=True)
     return filled(request.args, filters), Paging(limit, request.args.get("cursor"))
 

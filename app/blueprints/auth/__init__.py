@@ -1,17 +1,18 @@
-"""Signing in and out."""
+"""Signing in and out, by password or by link."""
 
 import re
 from dataclasses import dataclass
 
-from flask import Blueprint, Flask, redirect, render_template, request, session, url_for
+from flask import Blueprint, Flask, redirect, request, session, url_for
 from flask.typing import ResponseReturnValue
 from flask_login import LoginManager, current_user, login_user, logout_user
-from flask_wtf import FlaskForm
 from wtforms import EmailField, PasswordField
 from wtforms.validators import InputRequired, Length, Regexp
 
+from app.blueprints.forms import Form, NewPasswordForm
+from app.errors import Unauthorized
 from app.models import User
-from app.services import users
+from app.services import links, passwords, sign_in
 from app.validation import ONE_LINE
 
 blueprint = Blueprint("auth", __name__)
@@ -33,7 +34,7 @@ class Visitor:
         return "admin" if self.user.tenant_id is None else "portal"
 
 
-class LoginForm(FlaskForm):
+class LoginForm(Form):
     email = EmailField(
         "Email",
         [InputRequired(), Length(max=320), Regexp(ONE_LINE, message="Enter an email address.")],
@@ -41,7 +42,7 @@ class LoginForm(FlaskForm):
     )
     password = PasswordField(
         "Password",
-        [InputRequired(), Length(max=users.MAX_PASSWORD_LENGTH)],
+        [InputRequired(), Length(max=passwords.MAX_LENGTH)],
         render_kw={"autocomplete": "current-password"},
     )
 
@@ -53,29 +54,34 @@ def init_app(app: Flask) -> None:
 
 
 def _load_visitor(session_token: str) -> Visitor | None:
-    user = users.user_of_session(session_token)
+    user = sign_in.user_of_session(session_token)
     return Visitor(user) if user else None
+
+
+def start_session(user: User) -> None:
+    session.clear()
+    login_user(Visitor(user))
 
 
 @blueprint.get("/")
 def home() -> ResponseReturnValue:
     if not current_user.is_authenticated:
         return redirect(url_for(".login"))
-    return redirect(url_for(f"{current_user.area}.deliveries.index"))
+    return redirect(url_for(f"{current_user.area}.overview.show"))
 
 
 @blueprint.route("/login", methods=["GET", "POST"])
 def login() -> ResponseReturnValue:
     form = LoginForm()
-    if not form.validate_on_submit():
-        return render_template("auth/login.html", form=form)
-    user = users.check_login(form.email.data or "", form.password.data or "")
-    if user is None:
-        form.form_errors.append("That email and password do not match.")
-        return render_template("auth/login.html", form=form), 401
-    session.clear()
-    login_user(Visitor(user))
-    return redirect(_safe_next(), 303)
+    if form.is_valid_post():
+        with form.showing_refusals():
+            address = request.remote_addr or ""
+            user = sign_in.check_login(form.email.data or "", form.password.data or "", address)
+            if user is None:
+                raise Unauthorized("That email and password do not match.")
+            start_session(user)
+            return redirect(_safe_next(), 303)
+    return form.page("auth/login.html")
 
 
 @blueprint.post("/logout")
@@ -85,8 +91,19 @@ def logout() -> ResponseReturnValue:
     return redirect(url_for(".login"), 303)
 
 
+@blueprint.route("/link/<token>", methods=["GET", "POST"])
+def use_link(token: str) -> ResponseReturnValue:
+    link = links.look_up(token)
+    form = Form() if link.purpose == links.Purpose.PORTAL else NewPasswordForm()
+    if form.is_valid_post():
+        with form.showing_refusals():
+            start_session(links.redeem(token, form.data.get("password", "")))
+            return redirect(url_for(".home"), 303)
+    return form.page("auth/link.html", link=link)
+
+
 def _safe_next() -> str:
     """Only a page of the user's own area, and so never another site."""
     target = request.args.get("next", "")
-    own_page = re.fullmatch(rf"/{current_user.area}/[\x21-\x5b\x5d-\x7e]*", target)
+    own_page = re.fullmatch(rf"/{current_user.area}/[\w/.-]*(\?[\x21-\x7e]*)?", target, re.ASCII)
     return target if own_page and ".." not in target.partition("?")[0] else url_for(".home")

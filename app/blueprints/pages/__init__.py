@@ -2,11 +2,26 @@
 
 from flask import Blueprint
 
-from app.blueprints.pages import deliveries
+from app.blueprints.pages import (
+    account,
+    actions,
+    audit,
+    channels,
+    dead_letters,
+    deliveries,
+    keys,
+    messages,
+    overview,
+    replays,
+    team,
+)
 from app.blueprints.pages.access import enter_area
+
+_TRAFFIC = (overview, dead_letters, deliveries, actions, messages, replays)
+_SETTINGS = (channels, keys, team, audit, account)
 
 
 def mount_shared_pages(area: Blueprint) -> None:
     area.before_request(lambda: enter_area(area.name))
-    for pages in (deliveries,):
+    for pages in (*_TRAFFIC, *_SETTINGS):
         area.register_blueprint(pages.blueprint)

@@ -11,6 +11,7 @@ from flask_login import current_user
 
 from app.errors import Forbidden
 from app.services.actors import Permission, user_actor
+from app.services.keys import suspended
 
 View = TypeVar("View", bound=Callable[..., Any])
 
@@ -32,6 +33,8 @@ def enter_area(area: str) -> ResponseReturnValue | None:
         return to_login()
     if current_user.area != area:
         raise Forbidden("This page is for staff." if area == "admin" else "This is for tenants.")
+    if area == "portal" and current_user.user.tenant.suspended:
+        raise suspended()
     g.area, g.user, g.actor = area, current_user.user, user_actor(current_user.user)
     g.actor.require(_NEEDS[current_app.view_functions[request.endpoint or ""]])
     return None
@@ -53,4 +56,10 @@ def wants_fragment() -> bool:
 
 def page_url(endpoint: str, **values: Any) -> str:
     """The URL of a shared page, in the area that the visitor is in."""
+    if g.area == "portal":
+        values.pop("tenant", None)
     return url_for(f"{g.area}.{endpoint}", **values)
+
+
+def go_to(endpoint: str, **values: Any) -> ResponseReturnValue:
+    return redirect(page_url(endpoint, **values), 303)

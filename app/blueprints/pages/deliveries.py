@@ -1,103 +1,94 @@
-"""The list of deliveries, a delivery's page, replay and CSV."""
+"""The list of deliveries, one delivery's page, and CSV."""
 
 import codecs
-from itertools import chain
+from collections.abc import Iterator
+from typing import Any
 
-from flask import (
-    Blueprint,
-    Response,
-    flash,
-    g,
-    redirect,
-    render_template,
-    request,
-    stream_with_context,
-)
+from flask import Blueprint, Response, g, render_template, request, stream_with_context
 from flask.typing import ResponseReturnValue
 
-from app.blueprints.pages.access import needs, page_url, wants_fragment
-from app.blueprints.pages.formatting import counted, viewer_zone
-from app.errors import Conflict, Invalid
-from app.services import channels, deliveries, export, messages, replay, tenants
+from app.blueprints.pages.access import needs
+from app.blueprints.pages.listing import delivery_filter, list_page, paging, url_filters
+from app.services import deliveries, export, messages, rehearsal, sources
 from app.services.actors import Permission
-from app.services.filters import FILTER_NAMES, DeliveryFilter, filled, parse_filter
-from app.services.paging import Paging
+from app.services.filters import DeliveryFilter
+from app.services.timeline import timeline
 from app.settings import current_settings
-from app.times import iso
 
 blueprint = Blueprint("deliveries", __name__, url_prefix="/deliveries")
 
-
-def _filter() -> DeliveryFilter:
-    return parse_filter(g.actor, request.args, viewer_zone())
+# Counting stops here, so that the list is as quick with a million matches.
+COUNT_LIMIT = 1000
 
 
 @blueprint.get("")
 @needs(Permission.READ)
-def index() -> str:
-    paging = Paging(cursor=request.args.get("cursor"))
-    return render_template(
-        "deliveries/index.html",
-        page=deliveries.list_deliveries(g.actor, _filter(), paging),
-        filters=filled(request.args, FILTER_NAMES),
-        tenants=tenants.tenant_names(g.actor),
-        channels=channels.list_channels(g.actor, Paging(500)).items,
-    )
+def index() -> tuple[str, int]:
+    def results() -> dict[str, Any]:
+        where = delivery_filter()
+        return {
+            "page": deliveries.list_deliveries(g.actor, where, paging()),
+            "count": deliveries.count_up_to(g.actor, where, COUNT_LIMIT + 1),
+            "count_limit": COUNT_LIMIT,
+        }
+
+    return list_page("deliveries/index.html", results)
 
 
 @blueprint.get("/<id:delivery_id>")
 @needs(Permission.READ)
 def show(delivery_id: str) -> str:
+    return _delivery_page(deliveries.get_delivery(g.actor, delivery_id))
+
+
+@blueprint.post("/<id:delivery_id>/reveal")
+@needs(Permission.REVEAL)
+def reveal(delivery_id: str) -> str:
     row = deliveries.get_delivery(g.actor, delivery_id)
+    message = messages.reveal_message(g.actor, row.delivery.message_id)
+    curl = None if row.channel.deleted_at else rehearsal.as_curl(row.channel, message, delivery_id)
+    return _delivery_page(row, revealed=True, curl=curl)
+
+
+def _delivery_page(row: deliveries.Listed, **context: Any) -> str:
+    message = messages.get_message(g.actor, row.delivery.message_id)
     return render_template(
         "deliveries/show.html",
         row=row,
-        message=messages.get_message(g.actor, row.delivery.message_id),
-        attempts=deliveries.attempts_of(row.delivery),
+        message=message,
+        source=sources.source_names(g.actor, [message.source_id]).get(message.source_id),
+        moments=timeline(message, [row]),
+        **context,
     )
-
-
-@blueprint.post("/<id:delivery_id>/replay")
-@needs(Permission.REPLAY)
-def replay_one(delivery_id: str) -> ResponseReturnValue:
-    try:
-        replay.replay_one(g.actor, delivery_id)
-        notice = "Queued again."
-    except Conflict as refusal:
-        notice = refusal.message
-    if wants_fragment():
-        row = deliveries.get_delivery(g.actor, delivery_id)
-        return render_template("deliveries/_row.html", row=row, notice=notice)
-    flash(notice)
-    return redirect(page_url("deliveries.show", delivery_id=delivery_id), 303)
-
-
-@blueprint.route("/replay", methods=["GET", "POST"])
-@needs(Permission.REPLAY)
-def replay_matching() -> ResponseReturnValue:
-    where, filters = _filter().until_now(), filled(request.args, FILTER_NAMES)
-    if request.method == "GET":
-        assert where.until
-        return render_template(
-            "deliveries/confirm.html",
-            forecast=replay.forecast(g.actor, where),
-            filters=filters | {"to": iso(where.until)},
-        )
-    result = replay.replay_matching(g.actor, where)
-    flash(f"Replayed {counted(result.replayed, 'delivery')}; skipped {result.skipped.total():,}.")
-    return redirect(page_url("deliveries.index"), 303)
 
 
 @blueprint.get("/export.csv")
 @needs(Permission.READ)
-def download() -> Response:
-    where, limit = _filter(), current_settings().export_limit
+def download() -> ResponseReturnValue:
+    where, limit = delivery_filter().until_now(), current_settings().export_limit
     if deliveries.count_up_to(g.actor, where, limit + 1) > limit:
-        raise Invalid(f"A download holds up to {limit:,} rows. Narrow the filter.")
-    # Excel reads a file without the mark in the local code page.
-    chunks = chain([codecs.BOM_UTF8], export.csv_chunks(g.actor, where))
+        return render_template(
+            "deliveries/too_many.html",
+            count=deliveries.count_up_to(g.actor, where),
+            limit=limit,
+            filters=url_filters(),
+        )
+    name = "dead-letters" if request.args.get("status") == "failed" else "deliveries"
     return Response(
-        stream_with_context(chunks),
+        stream_with_context(_for_excel(where)),
         mimetype="text/csv",
-        headers={"Content-Disposition": 'attachment; filename="deliveries.csv"'},
+        headers={
+            "Content-Disposition": f'attachment; filename="{name}.csv"',
+            "Cache-Control": "no-store",
+        },
     )
+
+
+def _for_excel(where: DeliveryFilter) -> Iterator[bytes]:
+    yield codecs.BOM_UTF8  # Without it, Excel reads the file in the local code page.
+    try:
+        yield from export.csv_chunks(g.actor, where)
+    except Exception:
+        # The status line has long gone, so the file itself has to say it.
+        yield b"EXPORT INCOMPLETE: the server failed here. Download it again.\n"
+        raise

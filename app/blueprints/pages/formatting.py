@@ -1,6 +1,8 @@
 """How values read on a page."""
 
+from collections.abc import Mapping
 from datetime import UTC, datetime, tzinfo
+from urllib.parse import urlencode
 from zoneinfo import ZoneInfo
 
 import msgspec
@@ -8,30 +10,47 @@ from flask import Flask, g, request
 from markupsafe import Markup
 
 from app.blueprints.pages.access import page_url
+from app.blueprints.urls import public_url
 from app.causes import Cause
 from app.models import Status
-from app.services import redaction
+from app.services import channels, health, redaction
 from app.services.actors import Permission
 from app.times import iso
 
+_SKIP_REASONS = {
+    "channel_inactive": "on an inactive channel",
+    "expired": "expired",
+    "not_failed": "no longer failed",
+    "filtered_out": "outside the filter",
+    "cancelled": "left when the replay was cancelled",
+}
 _UNITS = ((86400, "d"), (3600, "h"), (60, "min"), (1, "s"))
 
 
 def init_app(app: Flask) -> None:
     app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
     app.jinja_env.globals.update(
-        page_url=page_url,
-        zone=viewer_zone,
-        zip=zip,
         Cause=Cause,
         Permission=Permission,
         Status=Status,
+        dead_letter_count=health.dead_letter_count,
+        now=lambda: datetime.now(UTC),
+        page_url=page_url,
+        public_url=public_url,
+        may_change=channels.may_change,
+        query_string=lambda values, **changes: urlencode(values | changes, doseq=True),
+        zip=zip,
+        zone=viewer_zone,
     )
     app.jinja_env.filters.update(
         ago=ago,
         clock=clock,
         counted=counted,
         duration=duration,
+        iso=iso,
+        local=local,
+        round_up=round_up,
+        skips_text=skips_text,
         number="{:,}".format,
         pretty_json=pretty_json,
         redact_json=redaction.redact_json,
@@ -58,11 +77,11 @@ def duration(seconds: float) -> str:
 
 
 def clock(moment: datetime) -> Markup:
-    return _time_tag(moment, _local(moment), _relative(moment))
+    return _time_tag(moment, local(moment), _relative(moment))
 
 
 def ago(moment: datetime) -> Markup:
-    return _time_tag(moment, _relative(moment), _local(moment))
+    return _time_tag(moment, _relative(moment), local(moment))
 
 
 def counted(count: int, noun: str) -> str:
@@ -74,8 +93,21 @@ def pretty_json(text: str) -> str:
     return msgspec.json.format(text, indent=2)
 
 
-def _local(moment: datetime) -> str:
-    return moment.astimezone(viewer_zone()).strftime("%Y-%m-%d %H:%M:%S")
+def round_up(count: int) -> int:
+    """The top of a chart's scale: even, and round."""
+    magnitude: int = 10 ** max(len(str(count)) - 1, 0)
+    return next(n * magnitude for n in (1, 2, 4, 6, 8, 10) if n * magnitude >= max(count, 2))
+
+
+def skips_text(skipped: Mapping[str, int]) -> str:
+    reasons = [f"{count:,} {_SKIP_REASONS[why]}" for why, count in skipped.items()]
+    return f"Skipped: {', '.join(reasons)}." if reasons else ""
+
+
+def local(moment: datetime, pattern: str | None = "%Y-%m-%d %H:%M:%S") -> str:
+    """In the viewer's zone. With no pattern it is exact, for a link to filter by."""
+    moment = moment.astimezone(viewer_zone())
+    return moment.strftime(pattern) if pattern else moment.isoformat()
 
 
 def _relative(moment: datetime) -> str:

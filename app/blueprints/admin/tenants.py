@@ -1,0 +1,73 @@
+"""Tenants, their limits and their suspension."""
+
+from typing import Any
+
+from flask import Blueprint, flash, g
+from flask.typing import ResponseReturnValue
+from wtforms import BooleanField
+
+from app.blueprints.forms import Form, name_field, rate_limit_field
+from app.blueprints.pages.access import go_to, needs
+from app.blueprints.pages.listing import argument, list_page, paging
+from app.models import Tenant
+from app.services import tenants
+from app.services.actors import Permission
+
+blueprint = Blueprint("tenants", __name__, url_prefix="/tenants")
+
+
+class NewTenantForm(Form):
+    name = name_field()
+    rate_limit = rate_limit_field(tenants.DEFAULT_RATE_LIMIT)
+
+
+class TenantForm(NewTenantForm):
+    suspended = BooleanField(
+        "Suspended",
+        description="Its keys are refused, its people cannot use the portal, and its pending "
+        "deliveries wait. Nothing is deleted.",
+    )
+
+
+@blueprint.get("")
+@needs(Permission.READ)
+def index() -> tuple[str, int]:
+    def results() -> dict[str, Any]:
+        return {"page": tenants.list_tenants(g.actor, paging(), argument("q"))}
+
+    return list_page("tenants/index.html", results, ("q",))
+
+
+@blueprint.route("/new", methods=["GET", "POST"])
+@needs(Permission.MANAGE_TENANTS)
+def create() -> ResponseReturnValue:
+    form = NewTenantForm()
+    if form.is_valid_post():
+        with form.showing_refusals():
+            tenant, token = tenants.create_tenant(g.actor, form.as_input(tenants.NewTenant))
+            return _tenant_page(tenant, TenantForm(formdata=None, obj=tenant), token)[0]
+    return form.page("tenants/new.html")
+
+
+@blueprint.get("/<id:tenant_id>")
+@needs(Permission.READ)
+def show(tenant_id: str) -> ResponseReturnValue:
+    tenant = tenants.find_tenant(g.actor, tenant_id)
+    return _tenant_page(tenant, TenantForm(obj=tenant))
+
+
+@blueprint.post("/<id:tenant_id>")
+@needs(Permission.MANAGE_TENANTS)
+def update(tenant_id: str) -> ResponseReturnValue:
+    tenant, form = tenants.find_tenant(g.actor, tenant_id), TenantForm()
+    if form.is_valid_post():
+        with form.showing_refusals():
+            tenants.update_tenant(g.actor, tenant_id, form.as_input(tenants.TenantChanges))
+            flash("Saved.")
+            return go_to("tenants.show", tenant_id=tenant_id)
+    return _tenant_page(tenant, form)
+
+
+def _tenant_page(tenant: Tenant, form: Form, token: str | None = None) -> tuple[str, int]:
+    g.chosen_tenant = tenant
+    return form.page("tenants/show.html", tenant=tenant, token=token)

@@ -1,0 +1,130 @@
+"""Replay, dismiss, restore, cancel and send now: for one delivery, the ticked ones, or a filter."""
+
+from collections import Counter
+from dataclasses import replace
+
+from flask import Blueprint, flash, g, render_template, request, session
+from flask.typing import ResponseReturnValue
+from wtforms import FloatField, StringField
+from wtforms.validators import Length, NumberRange, Optional, Regexp
+
+from app.blueprints.forms import Form, trimmed
+from app.blueprints.pages.access import go_to, needs, page_url, wants_fragment
+from app.blueprints.pages.formatting import counted, skips_text
+from app.blueprints.pages.listing import delivery_filter, url_filters
+from app.errors import Conflict
+from app.services import channels, deliveries, replay, runs, tenants, triage
+from app.services.actors import Permission
+from app.services.filters import DeliveryFilter
+from app.times import iso, parse_time
+from app.validation import ONE_LINE
+
+blueprint = Blueprint("actions", __name__, url_prefix="/deliveries")
+
+_ACTION = f"<any(replay, {', '.join(triage.ACTIONS)}):action>"
+
+
+class PaceForm(Form):
+    rate = FloatField(
+        "Pace",
+        [Optional(), NumberRange(0.01, 100_000)],
+        description="Replays a second. Leave it empty to go as fast as the receivers can take.",
+        render_kw={"inputmode": "decimal"},
+    )
+
+
+class ConfirmForm(PaceForm):
+    reason = StringField(
+        "Reason",
+        [Optional(), Length(max=1000), Regexp(ONE_LINE, message="Write one line of text.")],
+        filters=[trimmed],
+        description="Optional. It goes in the audit log and on each delivery's timeline.",
+    )
+
+
+@blueprint.post(f"/<id:delivery_id>/{_ACTION}")
+@needs(Permission.REPLAY)
+def on_one(delivery_id: str, action: str) -> ResponseReturnValue:
+    form = ConfirmForm()
+    reason = form.reason.data if form.is_valid_post() else None
+    try:
+        if action == "replay":
+            replay.replay_one(g.actor, delivery_id, reason)
+        else:
+            triage.apply_to_one(g.actor, triage.ACTIONS[action], delivery_id, reason)
+        problem = None
+    except Conflict as refusal:
+        problem = refusal.message
+    if wants_fragment():
+        return row(delivery_id, problem)
+    if problem:
+        flash(problem, "warning")
+    return go_to("deliveries.show", delivery_id=delivery_id)
+
+
+@blueprint.get("/<id:delivery_id>/row")
+@needs(Permission.READ)
+def row(delivery_id: str, problem: str | None = None) -> str:
+    """A row of the list that follows its delivery to an outcome."""
+    listed = deliveries.get_delivery(g.actor, delivery_id)
+    return render_template("deliveries/_row.html", row=listed, problem=problem, follow=True)
+
+
+@blueprint.route(f"/{_ACTION}", methods=["GET", "POST"])
+@needs(Permission.REPLAY)
+def on_many(action: str) -> ResponseReturnValue:
+    where, form = delivery_filter().until_now(), ConfirmForm()
+    if "ticked" in request.args and not where.ids:
+        flash("Tick at least one delivery first.", "warning")
+        return go_to("deliveries.index", **url_filters())
+    if not form.is_valid_post():
+        return _confirmation(action, where, form)
+    if action != "replay":
+        return _triage(triage.ACTIONS[action], where, form.reason.data)
+    if where.ids:
+        result = replay.replay_matching(g.actor, where, reason=form.reason.data)
+        flash(f"Replayed {counted(result.replayed, 'delivery')}. {skips_text(result.skipped)}")
+        return go_to("deliveries.index", id=where.ids)
+    run = runs.start_run(g.actor, where, form.rate.data, form.reason.data)
+    return go_to("replays.show", run_id=run.id)
+
+
+@blueprint.post("/undo-dismissal")
+@needs(Permission.REPLAY)
+def undo_dismissal() -> ResponseReturnValue:
+    at = parse_time(request.form.get("at", ""), "at")
+    return _triage(triage.RESTORE, DeliveryFilter(dismissed_at=at), None)
+
+
+def _confirmation(action: str, where: DeliveryFilter, form: Form) -> ResponseReturnValue:
+    if action == "replay":
+        forecast = replay.forecast(g.actor, where)
+    else:
+        count = triage.count_matching(g.actor, triage.ACTIONS[action], where)
+        forecast = replay.Forecast(count, Counter())
+    # Times are pinned, so that what is confirmed is what was counted.
+    pinned = {name: iso(at) for name, at in (("from", where.since), ("to", where.until)) if at}
+    return form.page(
+        "deliveries/confirm.html",
+        action=action,
+        forecast=forecast,
+        where=replace(where, until=where.until if request.args.get("to") else None),
+        tenant=where.tenant_id and tenants.find_tenant(g.actor, where.tenant_id),
+        channel=where.channel_id and channels.get_channel(g.actor, where.channel_id),
+        filters=url_filters(),
+        target=page_url("actions.on_many", action=action, id=where.ids, **url_filters() | pinned),
+    )
+
+
+def _triage(
+    action: triage.Action, where: DeliveryFilter, reason: str | None
+) -> ResponseReturnValue:
+    done = triage.apply_to_matching(g.actor, action, where, reason)
+    notice = f"{counted(done.count, 'delivery')} {action.done}."
+    if action is triage.DISMISS and done.count:
+        session["undo"] = {"notice": notice, "at": iso(done.at)}
+    else:
+        flash(notice)
+    if where.ids or action.applies_to == "pending":
+        return go_to("deliveries.index", id=where.ids, channel=where.channel_id)
+    return go_to("dead_letters.index", tenant=where.tenant_id)

@@ -1,0 +1,147 @@
+"""Channels: their health, their settings, and testing them."""
+
+from collections import Counter
+from typing import Any
+
+from flask import Blueprint, abort, flash, g, render_template, request
+from flask.typing import ResponseReturnValue
+
+from app.blueprints.pages.access import go_to, needs
+from app.blueprints.pages.channel_form import form_for, schedule_text
+from app.blueprints.pages.formatting import viewer_zone
+from app.blueprints.pages.listing import argument, list_page, paging, tenant_actor
+from app.channels import ADAPTERS
+from app.models import Channel
+from app.services import channels, health, rehearsal, replay, vault
+from app.services.actors import Permission
+from app.services.filters import DeliveryFilter
+from app.validation import convert
+
+blueprint = Blueprint("channels", __name__, url_prefix="/channels")
+
+_SWITCHES = {
+    "pause": ("paused", True, "Paused. Its deliveries wait until you resume it."),
+    "resume": ("paused", False, "Resumed."),
+    "deactivate": ("active", False, "Deactivated. Its deliveries become dead letters."),
+    "activate": ("active", True, "Activated."),
+    "lock": ("locked", True, "Locked. Only staff can change it."),
+    "unlock": ("locked", False, "Unlocked."),
+}
+
+
+@blueprint.get("")
+@needs(Permission.READ)
+def index() -> tuple[str, int]:
+    def results() -> dict[str, Any]:
+        actor = tenant_actor()
+        page = channels.list_channels(actor, paging(), argument("q"))
+        since = health.period_start("24h", viewer_zone())
+        counts = health.counts_by_channel(actor, since, [channel.id for channel in page.items])
+        rows = [health.ChannelHealth(channel, counts[channel.id]) for channel in page.items]
+        return {"page": page, "rows": rows, "since": since, "adapters": ADAPTERS}
+
+    return list_page("channels/index.html", results, ("tenant", "q"))
+
+
+@blueprint.route("/new", methods=["GET", "POST"])
+@needs(Permission.MANAGE_CHANNELS)
+def create() -> ResponseReturnValue:
+    actor, kind = tenant_actor(), request.args.get("kind", "webhook")
+    if kind not in ADAPTERS:
+        abort(404)
+    if actor.tenant_id is None:
+        flash("Choose the tenant whose channel this is to be.")
+        return go_to("tenants.index")
+    form = form_for(kind)
+    if form.is_valid_post():
+        with form.showing_refusals():
+            channel = channels.create_channel(actor, convert(form.values(), channels.NewChannel))
+            signing_keys = vault.destination_of(channel).signing_keys
+            return _channel_page(channel, secret=signing_keys and signing_keys[0].secret)
+    return form.page("channels/form.html", adapter=ADAPTERS[kind], adapters=ADAPTERS)
+
+
+@blueprint.get("/<id:channel_id>")
+@needs(Permission.READ)
+def show(channel_id: str) -> str:
+    channel = channels.get_channel(g.actor, channel_id)
+    if "mended" not in request.args:
+        return _channel_page(channel)
+    forecast = replay.forecast(g.actor, DeliveryFilter(channel_id=channel.id))
+    return _channel_page(channel, replayable=forecast.replayable)
+
+
+@blueprint.route("/<id:channel_id>/edit", methods=["GET", "POST"])
+@needs(Permission.MANAGE_CHANNELS)
+def edit(channel_id: str) -> ResponseReturnValue:
+    channel = channels.channel_to_change(g.actor, channel_id, lock=False)
+    form = form_for(channel.kind, channel)
+    if form.is_valid_post():
+        with form.showing_refusals():
+            return _update(channel_id, form.values(), "Saved.")
+    return form.page("channels/form.html", adapter=ADAPTERS[channel.kind], channel=channel)
+
+
+@blueprint.post(f"/<id:channel_id>/<any({', '.join(_SWITCHES)}):switch>")
+@needs(Permission.MANAGE_CHANNELS)
+def flip(channel_id: str, switch: str) -> ResponseReturnValue:
+    name, value, notice = _SWITCHES[switch]
+    return _update(channel_id, {name: value}, notice)
+
+
+@blueprint.post("/<id:channel_id>/test")
+@needs(Permission.MANAGE_CHANNELS)
+def test(channel_id: str) -> str:
+    outcome = rehearsal.send_test(g.actor, channel_id)
+    return _channel_page(channels.get_channel(g.actor, channel_id), test=outcome)
+
+
+@blueprint.post("/<id:channel_id>/reveal")
+@needs(Permission.REVEAL)
+def reveal(channel_id: str) -> str:
+    secret = channels.reveal_secret(g.actor, channel_id)
+    return _channel_page(channels.get_channel(g.actor, channel_id), secret=secret)
+
+
+@blueprint.route("/<id:channel_id>/rotate", methods=["GET", "POST"])
+@needs(Permission.MANAGE_CHANNELS)
+def rotate(channel_id: str) -> str:
+    channel = channels.channel_to_change(g.actor, channel_id, lock=False)
+    if request.method == "GET":
+        return render_template("channels/rotate.html", channel=channel)
+    return _channel_page(channel, secret=channels.rotate_secret(g.actor, channel_id))
+
+
+@blueprint.route("/<id:channel_id>/delete", methods=["GET", "POST"])
+@needs(Permission.MANAGE_CHANNELS)
+def delete(channel_id: str) -> ResponseReturnValue:
+    channel = channels.channel_to_change(g.actor, channel_id, lock=False)
+    if request.method == "GET":
+        return render_template("channels/delete.html", channel=channel)
+    channels.delete_channel(g.actor, channel_id)
+    flash(f"Deleted {channel.name}. Its deliveries stay in the history.")
+    return go_to("channels.index")
+
+
+def _update(channel_id: str, values: dict[str, Any], notice: str) -> ResponseReturnValue:
+    changes = convert(values, channels.ChannelChanges)
+    _, mended = channels.update_channel(g.actor, channel_id, changes)
+    flash(notice)
+    return go_to("channels.show", channel_id=channel_id, mended=1 if mended else None)
+
+
+def _channel_page(channel: Channel, **context: Any) -> str:
+    bars = health.bars(g.actor, "24h", viewer_zone(), channel.id)
+    counts = health.counts_by_channel(g.actor, bars[0].start, [channel.id])
+    return render_template(
+        "channels/show.html",
+        channel=channel,
+        adapter=ADAPTERS[channel.kind],
+        settings=[] if channel.deleted_at else channels.described_config(channel),
+        schedule=schedule_text(channel.retry_schedule),
+        editable=channels.may_change(g.actor, channel),
+        bars=bars,
+        in_period=sum((bar.counts for bar in bars), Counter()),
+        totals=counts[channel.id],
+        **context,
+    )

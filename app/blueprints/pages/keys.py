@@ -1,0 +1,107 @@
+"""Sources and API keys."""
+
+from typing import Any
+
+from flask import Blueprint, flash, g, render_template, request
+from flask.typing import ResponseReturnValue
+from wtforms import SelectField
+
+from app.blueprints.forms import Form, name_field, rate_limit_field, trimmed
+from app.blueprints.pages.access import go_to, needs
+from app.blueprints.pages.listing import paging, tenant_actor
+from app.services import keys, sources
+from app.services.actors import Actor, Permission
+from app.services.paging import MAX_PAGE_SIZE, Paging
+
+blueprint = Blueprint("keys", __name__)
+
+
+class SourceForm(Form):
+    name = name_field("The system that sends, such as shop or monitoring.")
+    rate_limit = rate_limit_field(sources.DEFAULT_RATE_LIMIT)
+
+
+class KeyForm(Form):
+    name = name_field("What will use it, so that you know what revoking it would break.")
+    source_id = SelectField("May", default="", filters=[trimmed], validate_choice=False)
+
+
+@blueprint.get("/keys")
+@needs(Permission.READ)
+def index() -> str:
+    return _keys_page(tenant_actor())
+
+
+@blueprint.route("/keys/new", methods=["GET", "POST"])
+@needs(Permission.MANAGE_KEYS)
+def create() -> ResponseReturnValue:
+    actor, form = tenant_actor(), KeyForm()
+    everything = "Manage this account and send" if actor.tenant_id else "Act for every tenant"
+    sending = [(source.id, f"Only send, as {source.name}") for source in _sources(actor)]
+    form.source_id.choices = [("", everything), *sending]
+    if form.is_valid_post():
+        with form.showing_refusals():
+            _, token = keys.create_key(actor, form.as_input(keys.NewKey))
+            return _keys_page(actor, token=token)
+    return form.page("keys/form.html", heading="New API key")
+
+
+@blueprint.route("/keys/<id:key_id>/revoke", methods=["GET", "POST"])
+@needs(Permission.MANAGE_KEYS)
+def revoke(key_id: str) -> ResponseReturnValue:
+    if request.method == "GET":
+        return render_template("keys/revoke.html", key=keys.get_key(g.actor, key_id))
+    key = keys.revoke_key(g.actor, key_id)
+    flash(f"Revoked {key.name}.")
+    return go_to("keys.index", tenant=key.tenant_id)
+
+
+@blueprint.route("/sources/new", methods=["GET", "POST"])
+@needs(Permission.MANAGE_KEYS)
+def create_source() -> ResponseReturnValue:
+    actor, form = tenant_actor(), SourceForm()
+    if form.is_valid_post():
+        with form.showing_refusals():
+            _, token = sources.create_source(actor, form.as_input(sources.NewSource))
+            return _keys_page(actor, token=token)
+    return form.page("keys/form.html", heading="New source")
+
+
+@blueprint.route("/sources/<id:source_id>", methods=["GET", "POST"])
+@needs(Permission.MANAGE_KEYS)
+def edit_source(source_id: str) -> ResponseReturnValue:
+    source = sources.get_source(g.actor, source_id)
+    form = SourceForm(obj=source)
+    if form.is_valid_post():
+        with form.showing_refusals():
+            sources.update_source(g.actor, source_id, form.as_input(sources.SourceChanges))
+            flash("Saved.")
+            return go_to("keys.index", tenant=source.tenant_id)
+    return form.page("keys/form.html", heading=f"Edit {source.name}", source=source)
+
+
+@blueprint.route("/sources/<id:source_id>/delete", methods=["GET", "POST"])
+@needs(Permission.MANAGE_KEYS)
+def delete_source(source_id: str) -> ResponseReturnValue:
+    source = sources.get_source(g.actor, source_id)
+    if request.method == "GET":
+        return render_template("keys/delete_source.html", source=source)
+    sources.delete_source(g.actor, source_id)
+    flash(f"Deleted {source.name} and its keys.")
+    return go_to("keys.index", tenant=source.tenant_id)
+
+
+def _sources(actor: Actor) -> list[Any]:
+    return list(sources.list_sources(actor, Paging(MAX_PAGE_SIZE)).items if actor.tenant_id else ())
+
+
+def _keys_page(actor: Actor, token: str | None = None) -> str:
+    page = keys.list_keys(actor, paging())
+    return render_template(
+        "keys/index.html",
+        page=page,
+        sources=_sources(actor),
+        source_names=sources.source_names(actor, {key.source_id for key in page.items}),
+        for_tenant=actor.tenant_id is not None,
+        token=token,
+    )

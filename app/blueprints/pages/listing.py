@@ -1,0 +1,79 @@
+"""What list pages share: the filter in the URL, its choices, and paging."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from flask import g, render_template, request
+
+from app.blueprints.pages.access import wants_fragment
+from app.blueprints.pages.formatting import viewer_zone
+from app.errors import Invalid, NotFound
+from app.services import channels, tenants
+from app.services.actors import Actor
+from app.services.filters import FILTER_NAMES, DeliveryFilter, filled, parse_filter
+from app.services.paging import Paging
+
+# With more than this many tenants or channels, one is typed and not chosen.
+MAX_CHOICES = 200
+
+
+def paging() -> Paging:
+    return Paging(cursor=request.args.get("cursor"))
+
+
+def argument(name: str) -> str | None:
+    return filled(request.args, (name,)).get(name)
+
+
+def url_filters(names: tuple[str, ...] = FILTER_NAMES) -> dict[str, str]:
+    """The filter as it stands in the URL, for links that keep it."""
+    return {name: text for name in names if (text := request.args.get(name, "").strip())}
+
+
+def delivery_filter() -> DeliveryFilter:
+    where = parse_filter(g.actor, request.args, viewer_zone())
+    return replace(where, ids=tuple(request.args.getlist("id")) or None)
+
+
+def tenant_actor() -> Actor:
+    """The visitor, held to the tenant in the URL. Staff without one act on staff's own things."""
+    actor = tenants.acting_for(g.actor, argument("tenant"))
+    if g.area == "admin" and actor.tenant_id:
+        g.chosen_tenant = tenants.find_tenant(actor, actor.tenant_id)
+    return actor
+
+
+def list_page(
+    template: str, results: Callable[[], dict[str, Any]], names: tuple[str, ...] = FILTER_NAMES
+) -> tuple[str, int]:
+    """A filter that cannot be read is shown with its problem, to be corrected in place."""
+    status = 200
+    context: dict[str, Any] = {"filters": url_filters(names), "tenants": _tenant_choices()}
+    try:
+        context |= {"channels": _channel_choices()} if "channel" in names else {}
+        context |= results()
+    except (Invalid, NotFound) as refusal:
+        context["problem"] = refusal.message
+        status = 200 if wants_fragment() else refusal.status
+    return render_template(template, **context), status
+
+
+def _tenant_choices() -> list[tuple[str, str]] | None:
+    if g.area != "admin":
+        return None
+    page = tenants.list_tenants(g.actor, Paging(MAX_CHOICES))
+    return None if page.next_cursor else _by_label({it.id: it.name for it in page.items})
+
+
+def _channel_choices() -> list[tuple[str, str]] | None:
+    actor = tenants.acting_for(g.actor, argument("tenant"))
+    page = channels.list_channels(actor, Paging(MAX_CHOICES))
+    if page.next_cursor:
+        return None
+    whose = "" if actor.tenant_id else "{0.tenant.name} / "
+    return _by_label({it.id: whose.format(it) + it.name for it in page.items})
+
+
+def _by_label(choices: dict[str, str]) -> list[tuple[str, str]]:
+    return sorted(choices.items(), key=lambda choice: choice[1].casefold())

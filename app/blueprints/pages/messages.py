@@ -1,0 +1,65 @@
+"""Messages, including those that reached no channel."""
+
+from typing import Any
+
+from flask import Blueprint, g, render_template, request
+
+from app.blueprints.pages.access import needs
+from app.blueprints.pages.formatting import viewer_zone
+from app.blueprints.pages.listing import list_page, paging
+from app.models import Message
+from app.services import deliveries, messages, sources, tenants
+from app.services.actors import Permission
+from app.services.filters import DeliveryFilter
+from app.services.paging import Paging
+from app.services.timeline import timeline
+
+blueprint = Blueprint("messages", __name__, url_prefix="/messages")
+
+# A message can go to thousands of channels. Its page links to the list for the rest.
+MAX_DELIVERIES = 25
+
+
+@blueprint.get("")
+@needs(Permission.READ)
+def index() -> tuple[str, int]:
+    def results() -> dict[str, Any]:
+        page = messages.list_messages(g.actor, request.args, paging(), viewer_zone())
+        return {
+            "page": page,
+            "statuses": messages.count_statuses(page.items),
+            "skipped_channels": messages.skipped_channels,
+            "tenant_names": tenants.tenant_names(g.actor, {it.tenant_id for it in page.items}),
+        }
+
+    return list_page("messages/index.html", results, messages.FILTER_NAMES)
+
+
+@blueprint.get("/<id:message_id>")
+@needs(Permission.READ)
+def show(message_id: str) -> str:
+    return _message_page(messages.get_message(g.actor, message_id))
+
+
+@blueprint.post("/<id:message_id>/reveal")
+@needs(Permission.REVEAL)
+def reveal(message_id: str) -> str:
+    return _message_page(messages.reveal_message(g.actor, message_id), revealed=True)
+
+
+def _message_page(message: Message, revealed: bool = False) -> str:
+    where = DeliveryFilter(search=message.id, tenant_id=message.tenant_id)
+    page = deliveries.list_deliveries(g.actor, where, Paging(MAX_DELIVERIES))
+    # Another message may have this one's id as its correlation id.
+    rows = [row for row in page.items if row.delivery.message_id == message.id]
+    return render_template(
+        "messages/show.html",
+        message=message,
+        source=sources.source_names(g.actor, [message.source_id]).get(message.source_id),
+        tenant=tenants.find_tenant(g.actor, message.tenant_id),
+        rows=rows,
+        has_more=page.next_cursor is not None,
+        skipped=messages.skipped_channels(message),
+        moments=timeline(message, rows),
+        revealed=revealed,
+    )

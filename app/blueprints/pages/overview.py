@@ -1,0 +1,38 @@
+"""The start page: how deliveries are going, and what needs attention."""
+
+from collections import Counter
+
+from flask import Blueprint, g, render_template, request
+
+from app.blueprints.pages.access import needs
+from app.blueprints.pages.formatting import viewer_zone
+from app.blueprints.pages.listing import tenant_actor
+from app.services import health, runs
+from app.services.actors import Permission
+from app.services.paging import Paging
+
+blueprint = Blueprint("overview", __name__)
+
+
+@blueprint.get("/")
+@needs(Permission.READ)
+def show() -> str:
+    actor = tenant_actor()
+    steps = health.first_steps(actor)
+    if not steps.has_delivery:
+        return render_template("overview/first_steps.html", steps=steps)
+    period = request.args.get("period", "")
+    period = period if period in health.PERIODS else "24h"
+    bars = health.bars(actor, period, viewer_zone())
+    counts = health.counts_by_channel(actor, sent_since=bars[0].start)
+    return render_template(
+        "overview/show.html",
+        period=period,
+        periods=health.PERIODS,
+        bars=bars,
+        in_period=sum((bar.counts for bar in bars), Counter()),
+        totals=sum(counts.values(), Counter()),
+        waiting_since=health.longest_waiting_since(actor),
+        channels=health.worst_first(counts),
+        runs=runs.list_runs(g.actor, Paging(5), unended=True).items,
+    )

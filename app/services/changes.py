@@ -1,0 +1,35 @@
+"""Applying a user's changes to rows."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import psycopg
+import sqlalchemy as sa
+
+from app.database import db
+from app.errors import Conflict
+
+
+@contextmanager
+def unique(field: str, message: str) -> Iterator[None]:
+    """Flush the changes made inside, and refuse them if they repeat a unique value.
+
+    PostgreSQL decides what is taken, since a check beforehand could race.
+    """
+    try:
+        yield
+        db.session.flush()
+    except sa.exc.IntegrityError as error:
+        db.session.rollback()
+        if isinstance(error.orig, psycopg.errors.UniqueViolation):
+            raise Conflict(message, field=field, code=f"{field}_taken") from None
+        raise
+
+
+def assign(row: object, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Set the fields on a row, and return those that differed."""
+    changed = {name: value for name, value in fields.items() if getattr(row, name) != value}
+    for name, value in changed.items():
+        setattr(row, name, value)
+    return changed

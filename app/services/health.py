@@ -1,0 +1,164 @@
+"""The overview's figures, read from the tallies. Each equals the length of a list."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta, tzinfo
+from typing import Any
+
+import sqlalchemy as sa
+
+from app.database import db, run
+from app.models import ApiKey, Channel, Delivery, Message, Status, Tally, Tenant, tally_changes
+from app.services.actors import Actor, Permission
+from app.services.channels import channels_by_id
+
+# A period's name, then the hours in one bar and the number of bars.
+PERIODS = {"24h": (1, 24), "7d": (6, 28), "30d": (24, 30)}
+MAX_CHANNELS = 12
+
+_FOLD_LOCK = 0x7265_7374_0003
+_FOLD = """
+WITH taken AS (DELETE FROM tally_changes RETURNING *)
+INSERT INTO tallies (state, hour, channel_id, tenant_id, count)
+SELECT state, hour, channel_id, tenant_id, sum(count) FROM taken GROUP BY 1, 2, 3, 4
+ON CONFLICT (state, hour, channel_id) DO UPDATE SET count = tallies.count + excluded.count
+"""
+
+
+@dataclass
+class Bar:
+    start: datetime
+    # The last instant that it includes.
+    end: datetime
+    counts: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass(frozen=True)
+class ChannelHealth:
+    channel: Channel
+    counts: Counter[str]
+    latest_error: str | None = None
+
+
+@dataclass(frozen=True)
+class FirstSteps:
+    has_tenant: bool
+    has_channel: bool
+    has_used_key: bool
+    has_message: bool
+    has_delivery: bool
+
+
+def fold_tallies() -> None:
+    if db.session.scalar(sa.select(sa.func.pg_try_advisory_xact_lock(_FOLD_LOCK))):
+        run(db.session.connection(), _FOLD)
+    db.session.commit()
+
+
+def period_start(period: str, zone: tzinfo) -> datetime:
+    """Bars start on the viewer's round hours, as nearly as hourly tallies allow."""
+    hours, count = PERIODS[period]
+    this_hour = datetime.now(UTC).replace(minute=0, second=0, microsecond=0)
+    into_last_bar = this_hour.astimezone(zone).hour % hours
+    return this_hour - timedelta(hours=into_last_bar + hours * (count - 1))
+
+
+def bars(actor: Actor, period: str, zone: tzinfo, channel_id: str | None = None) -> list[Bar]:
+    """What is now `sent`, `delivered` or `failed`, by when it became so."""
+    hours, count = PERIODS[period]
+    width, first = timedelta(hours=hours), period_start(period, zone)
+    starts = [first + width * n for n in range(count)]
+    result = [Bar(start, start + width - timedelta.resolution) for start in starts]
+
+    rows = _tallies(actor, [channel_id] if channel_id else None)
+    query = (
+        sa.select(rows.c.hour, rows.c.state, _total(rows))
+        .where(rows.c.state.in_(["sent", "delivered", "failed"]))
+        .where(rows.c.hour.between(starts[0], result[-1].end))
+        .group_by(rows.c.hour, rows.c.state)
+    )
+    for hour, state, total in db.session.execute(query):
+        result[(hour - starts[0]) // width].counts[state] += total
+    return result
+
+
+def counts_by_channel(
+    actor: Actor, sent_since: datetime, channel_ids: Collection[str] | None = None
+) -> defaultdict[str, Counter[str]]:
+    """`failed`, `waiting` and `retrying` now, and `sent` and `delivered` since a whole hour."""
+    rows = _tallies(actor, channel_ids)
+    recently_sent = rows.c.state.in_(["sent", "delivered"]) & (rows.c.hour >= sent_since)
+    query = sa.select(rows.c.channel_id, rows.c.state, _total(rows)).where(
+        rows.c.state.in_(["failed", "waiting", "retrying"]) | recently_sent
+    )
+    counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for channel_id, state, total in db.session.execute(
+        query.group_by(rows.c.channel_id, rows.c.state)
+    ):
+        if total:
+            counts[channel_id][state] = total
+    return counts
+
+
+def dead_letter_count(actor: Actor) -> int:
+    rows = _tallies(actor, None)
+    return db.session.scalar(sa.select(_total(rows)).where(rows.c.state == "failed")) or 0
+
+
+def worst_first(counts: dict[str, Counter[str]]) -> list[ChannelHealth]:
+    def trouble(channel_id: str) -> tuple[int, ...]:
+        of = counts[channel_id]
+        return of["failed"] + of["retrying"], of["waiting"], of.total()
+
+    worst = sorted(counts, key=trouble, reverse=True)[:MAX_CHANNELS]
+    channels, errors = channels_by_id(worst), _latest_errors(worst)
+    return [ChannelHealth(channels[id], counts[id], errors.get(id)) for id in worst]
+
+
+def longest_waiting_since(actor: Actor) -> datetime | None:
+    """When the pending delivery that has waited longest was accepted, replayed or last tried."""
+    pending = (Delivery.status == Status.PENDING.value) & actor.owns(Delivery.tenant_id)
+    return db.session.scalar(sa.select(sa.func.min(Delivery.updated_at)).where(pending))
+
+
+def first_steps(actor: Actor) -> FirstSteps:
+    def any_of(model: Any, *conditions: Any) -> sa.Exists:
+        return sa.exists().select_from(model).where(actor.owns(model.tenant_id), *conditions)
+
+    query = sa.select(
+        sa.exists().select_from(Tenant),
+        any_of(Channel, Channel.deleted_at.is_(None)),
+        any_of(ApiKey, ApiKey.last_used_at.is_not(None)),
+        any_of(Message),
+        any_of(Tally)
+        | sa.exists().where(actor.owns(tally_changes.c.tenant_id)).select_from(tally_changes),
+    )
+    return FirstSteps(*db.session.execute(query).one())
+
+
+def _latest_errors(channel_ids: Collection[str]) -> dict[str, str | None]:
+    def latest(status: Status) -> sa.ScalarSelect[str | None]:
+        query = sa.select(Delivery.last_error).where(
+            Delivery.channel_id == Channel.id, Delivery.status == status.value
+        )
+        return query.order_by(Delivery.updated_at.desc()).limit(1).scalar_subquery()
+
+    error = sa.func.coalesce(latest(Status.PENDING), latest(Status.FAILED))
+    query = sa.select(Channel.id, error).where(Channel.id.in_(channel_ids))
+    return dict(db.session.execute(query).all())
+
+
+def _tallies(actor: Actor, channel_ids: Collection[str] | None) -> sa.Subquery:
+    actor.require(Permission.READ)
+    parts = [
+        sa.select(table.c.state, table.c.hour, table.c.channel_id, table.c["count"].label("n"))
+        .where(actor.owns(table.c.tenant_id))
+        .where(sa.true() if channel_ids is None else table.c.channel_id.in_(channel_ids))
+        for table in (Tally.__table__, tally_changes)
+    ]
+    return sa.union_all(*parts).subquery()
+
+
+def _total(rows: sa.Subquery) -> sa.ColumnElement[int]:
+    return sa.func.sum(rows.c.n).cast(sa.BigInteger)

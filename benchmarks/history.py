@@ -13,7 +13,7 @@ WITH made AS (
            ] AS channel_id,
            CASE WHEN n %% 5 = 0 THEN (ARRAY['http_5xx', 'timeout', 'dns'])[1 + n %% 3] END AS cause,
            'event.' || n %% 47 AS type,
-           now() - interval '20 days' * (1 - (n - %(first)s)::float / %(count)s) - interval '1 s' AS at
+           now() - interval '20 days' * (1 - (n - %(first)s)::float / %(count)s) AS at
     FROM generate_series(%(first)s::int, %(first)s + %(count)s - 1) n
 ), messages_made AS (
     INSERT INTO messages (
@@ -26,7 +26,8 @@ WITH made AS (
         created_at, updated_at
     )
     SELECT delivery_id, %(tenant)s, message_id, channel_id, type,
-           CASE WHEN cause IS NULL THEN 'sent' ELSE 'failed' END, cause, 'Failed: ' || cause, 1, at, at
+           CASE WHEN cause IS NULL THEN 'sent' ELSE 'failed' END, cause, 'Failed: ' || cause,
+           1, at, at
     FROM made
 )
 INSERT INTO attempts (delivery_id, retry_count, number, outcome, cause, status_code, started_at)

@@ -49,6 +49,9 @@ class DeliveryFilter:
             (Delivery.type, self.type),
         )
         conditions = [column == str(value) for column, value in equal if value is not None]
+        if self.status is None:
+            # Always true. It lets the planner use the indexes, which are split this way.
+            conditions.append((Delivery.status != "sending") | (Delivery.status == "sending"))
         if self.since:
             conditions.append(Delivery.updated_at >= self.since)
         if self.until:

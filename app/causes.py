@@ -93,6 +93,34 @@ class Cause(StrEnum):
         "The message's expires_at passed before it was sent. Bulk replay skips it; replay it "
         "singly if it is still wanted.",
     )
+    BAD_RECIPIENT = (
+        "bad_recipient",
+        "Bad recipient",
+        "The number cannot be reached. If it only lacks a country code, give the channel a "
+        "region, then replay.",
+    )
+    OPTED_OUT = (
+        "opted_out",
+        "Opted out",
+        "The recipient asked for no more messages, so no fallback is sent either. Dismiss it.",
+    )
+    PROVIDER_RECEIPT = (
+        "provider_receipt",
+        "Not delivered",
+        "The provider accepted it, then reported that it did not arrive. A replay sends it anew.",
+    )
+    OUTCOME_UNKNOWN = (
+        "outcome_unknown",
+        "Outcome unknown",
+        "It may have been sent, and the provider would not drop a second one. A receipt may yet "
+        "settle it. Look in the provider's log before you replay it.",
+    )
+    RECOVERY_HARD_ERROR = (
+        "recovery_hard_error",
+        "Failed after a crash",
+        "A worker stopped while sending it, and the resubmit failed. It keeps its client "
+        "reference, so the provider drops a replay if the first one went out.",
+    )
     CANCELLED = (
         "cancelled",
         "Cancelled",

@@ -1,5 +1,6 @@
 """Builds the Flask app. It connects to nothing."""
 
+import importlib
 import os
 from collections.abc import Mapping
 
@@ -8,6 +9,7 @@ from flask_migrate import Migrate
 
 from app import blueprints, cli
 from app.database import db, init_database
+from app.errors import SetupError
 from app.logs import configure_logs
 from app.redis_client import init_redis
 from app.resources import resource_dir
@@ -26,4 +28,9 @@ def create_app(environ: Mapping[str, str] = os.environ) -> Flask:
     Migrate(app, db, directory=str(resource_dir("migrations")))
     blueprints.register(app)
     cli.register(app)
+    for name in settings.extensions:
+        try:
+            importlib.import_module(name)
+        except ImportError as error:
+            raise SetupError(f"RESTANTE_EXTENSIONS: {error}. Install it, or take it out.") from None
     return app

@@ -21,6 +21,7 @@ Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 Count = Annotated[int, Meta(ge=1, le=10**9, description="a whole number from 1 up")]
 BatchSize = Annotated[int, Meta(ge=1, le=1000, description="a whole number from 1 to 1000")]
 Seconds = Annotated[float, Meta(gt=0, le=86400, description="seconds, above 0 and up to 86400")]
+Hops = Annotated[int, Meta(ge=0, le=10, description="the number of proxies, from 0 to 10")]
 Switch = Annotated[bool, Meta(description="true or false")]
 LogFormat = Annotated[Literal["text", "json"], Meta(description="text or json")]
 
@@ -34,6 +35,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     secret_key: str
     public_url: str | None
     allowed_networks: tuple[Network, ...]
+    # Modules to import at start-up.
+    extensions: tuple[str, ...]
     # How the user starts Restante, for commands quoted in messages.
     command: str
 
@@ -46,6 +49,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     recovery_enabled: Switch = True
     recovery_after_seconds: Seconds = 60
     recovery_batch_size: BatchSize = 200
+    trusted_proxies: Hops = 0
     log_format: LogFormat = "text"
 
     def __repr__(self) -> str:
@@ -79,6 +83,7 @@ def load_settings(environ: Mapping[str, str]) -> Settings:
         secret_key=_secret_key(given, home),
         public_url=_public_url(given.get("RESTANTE_PUBLIC_URL")),
         allowed_networks=_networks(given.get("RESTANTE_ALLOWED_NETWORKS", "")),
+        extensions=tuple(given.get("RESTANTE_EXTENSIONS", "").replace(",", " ").split()),
         command=given.get("RESTANTE_COMMAND", "restante"),
         **_tunables(given),
     )

@@ -1,8 +1,9 @@
 import click
 
+from benchmarks.chaos import chaos
 from benchmarks.console import console
 from benchmarks.drain import drain
 
-click.Group(commands=[drain, console], help="Each runs on a scratch PostgreSQL and Redis.")(
+click.Group(commands=[drain, console, chaos], help="Each runs on a scratch PostgreSQL and Redis.")(
     prog_name="./run benchmark"
 )

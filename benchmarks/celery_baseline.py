@@ -37,7 +37,7 @@ WITH claimed AS (
     INSERT INTO attempts (delivery_id, retry_count, number)
     SELECT id, retry_count, attempts FROM claimed
 )
-SELECT c.kind, c.sealed, m.type, m.created_at, m.data
+SELECT c.adapter, c.sealed, m.type, m.created_at, m.data
 FROM claimed d JOIN messages m ON m.id = d.message_id JOIN channels c ON c.id = d.channel_id
 """
 
@@ -50,8 +50,8 @@ WITH sent AS (
     SET outcome = 'sent', status_code = %(status)s, duration_ms = %(ms)s, reply = %(reply)s
     WHERE delivery_id = %(id)s AND outcome IS NULL
 )
-INSERT INTO events (id, tenant_id, type, delivery_id, retry_count)
-SELECT %(event)s, tenant_id, 'delivery.sent', id, retry_count FROM sent
+INSERT INTO events (id, tenant_id, type, delivery_id, retry_count, status)
+SELECT %(event)s, tenant_id, 'delivery.sent', id, retry_count, 'sent' FROM sent
 """
 
 
@@ -73,9 +73,9 @@ def _http() -> requests.Session:
 @app.task(name="deliver")
 def deliver(delivery_id: str) -> None:
     with _database().connection() as connection:
-        kind, sealed, *fields = connection.execute(_CLAIM, (delivery_id,)).fetchone()
-    destination = vault.unseal(settings.secret_key, kind, sealed)
-    request = ADAPTERS[kind].request(destination, Outgoing(delivery_id, *fields))
+        adapter, sealed, *fields = connection.execute(_CLAIM, (delivery_id,)).fetchone()
+    destination = vault.unseal(settings.secret_key, adapter, sealed)
+    request = ADAPTERS[adapter].request(destination, Outgoing(delivery_id, *fields))
     started = time.monotonic()
     reply = _http().post(
         request.url, request.body, headers=request.headers, timeout=15, allow_redirects=False

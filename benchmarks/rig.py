@@ -5,7 +5,7 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,14 +31,16 @@ class Rig:
     home: Path
     environ: dict[str, str]
     receiver: str
+    # PostgreSQL and Redis.
+    servers: Sequence[Child]
 
     def child(self, *arguments: str, **environ: str) -> Child:
         """A Python process of this installation."""
         command = [sys.executable, *arguments]
         return Child(arguments[-1], command, self.environ | environ, self.home / "children.log")
 
-    def part(self, *arguments: str) -> Child:
-        return self.child(str(ROOT / "wsgi.py"), *arguments)
+    def part(self, *arguments: str, **environ: str) -> Child:
+        return self.child(str(ROOT / "wsgi.py"), *arguments, **environ)
 
     def tenant(self, name: str, channel_count: int, delay_ms: int = 0) -> str:
         """A tenant whose channel N takes the type `event.N`. Returns its API key."""
@@ -108,17 +110,14 @@ def scratch_rig() -> Iterator[Rig]:
             "RESTANTE_HOME": home,
             "RESTANTE_ALLOWED_NETWORKS": "127.0.0.1",
         }
-        port = free_port()
-        rig = Rig(Path(home), environ, f"http://127.0.0.1:{port}")
-        with (
-            create_app(environ).app_context(),
-            private_servers(current_settings()),
-            running(rig.child("-m", "benchmarks.receiver", str(port))),
-        ):
+        with create_app(environ).app_context(), private_servers(current_settings()) as servers:
+            port = free_port()
+            rig = Rig(Path(home), environ, f"http://127.0.0.1:{port}", servers)
             flask_migrate.upgrade()
             [(version,)] = run_alone("SHOW server_version")
             print(f"{os.cpu_count()} cores, Python {sys.version.split()[0]}, PostgreSQL {version}")
             try:
-                yield rig
+                with running(rig.child("-m", "benchmarks.receiver", str(port))):
+                    yield rig
             finally:
                 disconnect()

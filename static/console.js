@@ -29,6 +29,13 @@ on("change", ({ target }) => {
   for (const box of document.querySelectorAll("[form=ticked]")) box.checked = target.checked;
 });
 
+// Another tenant has other channels, so the whole page is loaded.
+on("change", ({ target }) => {
+  if (!target.matches("#filters select[name=tenant]")) return;
+  const filled = [...new FormData(target.form)].filter(([name, value]) => value && name !== "channel");
+  location.search = new URLSearchParams(filled);
+});
+
 // Blank filters stay out of the URL.
 on("htmx:configRequest", ({ detail }) => {
   if (detail.verb !== "get") return;

@@ -25,7 +25,11 @@ passwords._hasher = argon2.PasswordHasher(time_cost=1, memory_cost=8, parallelis
 @pytest.fixture(scope="session")
 def environ(tmp_path_factory):
     home = tmp_path_factory.mktemp("a home with spaces")
-    return {"RESTANTE_HOME": str(home), "RESTANTE_ALLOWED_NETWORKS": "127.0.0.1/32"}
+    return {
+        "RESTANTE_HOME": str(home),
+        "RESTANTE_ALLOWED_NETWORKS": "127.0.0.1/32",
+        "RESTANTE_PUBLIC_URL": "http://localhost",
+    }
 
 
 @pytest.fixture(scope="session")

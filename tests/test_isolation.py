@@ -115,7 +115,15 @@ def test_only_these_routes_are_open_to_all(app):
     guarded = ("/api/v1/", "/admin/", "/portal/")
     rules = [rule for rule in app.url_map.iter_rules() if not rule.endpoint.endswith("static")]
     open_to_all = {rule.rule for rule in rules if not rule.rule.startswith(guarded)}
-    assert open_to_all == {"/", "/login", "/logout", "/link/<token>", "/healthz", "/readyz"}
+    assert open_to_all == {
+        "/",
+        "/login",
+        "/logout",
+        "/link/<token>",
+        "/healthz",
+        "/readyz",
+        "/metrics",
+    }
 
 
 def test_a_source_key_reaches_only_the_routes_that_send(app, theirs):

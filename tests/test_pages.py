@@ -65,6 +65,28 @@ def test_only_the_ticked_rows_are_replayed_and_none_ticked_means_none(acme, owne
     assert set(listed(confirm(owner, question))) == set(acme.ids(status="pending")) == set(ids[:2])
 
 
+def test_cancel_all_takes_what_it_counted_even_if_that_was_tried_again_meanwhile(acme, owner):
+    acme.channel(URL)
+    ids = acme.send_many(3)
+    question = owner.page("deliveries/cancel")
+    later = acme.send()
+    execute("UPDATE deliveries SET updated_at = now()")
+    assert "3 deliveries cancelled" in confirm(owner, question)
+    assert (set(acme.ids(cause="cancelled")), acme.ids(status="pending")) == (set(ids), [later])
+
+
+def test_the_backlogs_age_counts_from_acceptance_and_not_from_the_last_try(acme, owner):
+    acme.channel(URL)
+    acme.send()
+    execute("UPDATE deliveries SET created_at = now() - interval '5 hours'")
+    assert "Oldest in the backlog5 h" in text_of(owner.page(""))
+
+
+def test_the_first_and_last_possible_dates_work_in_any_zone(owner):
+    owner.client.set_cookie("zone", "America/New_York")
+    assert owner.page("deliveries/replay", **{"from": "0001-01-01T00:00Z", "to": "9999-12-31"})
+
+
 def test_dead_letters_are_grouped_with_a_sample_and_a_remedy(acme, owner, receiver, pipeline):
     receiver.answers["/down"] = Answer(503, b"ledger is offline")
     acme.channel(receiver.url("/down"), "billing")

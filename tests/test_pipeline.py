@@ -6,13 +6,13 @@ from collections import Counter
 from app.channels.outcome import Outcome, Verdict
 from app.database import hot_connection
 from app.services import liveness, transitions
+from app.services.recovery import recover
 from app.settings import current_settings
-from tests.support.pipeline import count, execute, fail
+from tests.support.pipeline import claim, count, execute, expire_leases, fail
 from tests.support.waiting import wait_for
 from workers import queue
 from workers.lifetime import Periodic
 from workers.recorder import Recorder
-from workers.recovery import recover
 from workers.windows import FIRST_WINDOW
 
 
@@ -24,16 +24,6 @@ def hand_to_rq(pipeline):
     wait_for(lambda: jobs.count)
     absent_worker.stop()
     return jobs
-
-
-def claim(ids):
-    execute("UPDATE jobs SET handed_at = now(), token = 't' WHERE delivery_id = ANY(:ids)", ids=ids)
-    with hot_connection() as connection:
-        return transitions.claim(connection, "t", ids)
-
-
-def expire_leases():
-    execute("UPDATE jobs SET leased_at = leased_at - interval '1 hour'")
 
 
 def test_a_replay_that_was_in_redis_when_it_was_emptied_is_delivered(
@@ -106,14 +96,14 @@ def test_only_the_current_lease_can_record_an_outcome(acme):
     acme.channel("https://receiver.example")
     id = acme.send()
     [stale] = claim([id])
-    assert recover(current_settings()) == 0
+    assert recover().total() == 0
     expire_leases()
-    assert recover(current_settings()) == 1
+    assert recover().total() == 1
     [current] = claim([id])
     with hot_connection() as connection:
-        assert transitions.record(connection, [(stale.lease, Outcome(Verdict.SENT))]) == 0
+        assert transitions.record(connection, [(stale.lease, Outcome(Verdict.SENT))]) == {}
         assert acme.delivery(id)["status"] == "sending"
-        assert transitions.record(connection, [(current.lease, Outcome(Verdict.SENT))]) == 1
+        assert id in transitions.record(connection, [(current.lease, Outcome(Verdict.SENT))])
 
 
 def test_recovery_takes_every_expired_lease_unless_it_is_switched_off(acme, configure):
@@ -121,9 +111,9 @@ def test_recovery_takes_every_expired_lease_unless_it_is_switched_off(acme, conf
     claim(acme.send_many(450))
     expire_leases()
     configure(recovery_enabled=False)
-    assert (recover(current_settings()), count("deliveries", "status = 'sending'")) == (0, 450)
+    assert (recover().total(), count("deliveries", "status = 'sending'")) == (0, 450)
     configure(recovery_enabled=True)
-    assert (recover(current_settings()), count("deliveries", "status = 'pending'")) == (450, 450)
+    assert (recover().total(), count("deliveries", "status = 'pending'")) == (450, 450)
 
 
 def test_our_own_exception_dead_letters_one_delivery_and_spares_its_batch(acme, receiver, pipeline):

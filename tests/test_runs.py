@@ -4,7 +4,7 @@ import json
 from collections import Counter
 
 from app.database import run_alone
-from app.services.run_steps import QUEUE_DEPTH, step_runs
+from app.services.run_steps import REVIEW_SIZE, step_runs
 from tests.support.pipeline import count, execute, fail, succeed
 from tests.support.receiver import Answer
 from tests.support.waiting import wait_for
@@ -91,17 +91,32 @@ def test_a_few_bad_messages_do_not_hold_a_run(acme, receiver, pipeline):
     assert until_state(acme, run, "finished").items() >= {"sent": 30, "failed_again": 3}.items()
 
 
-def test_a_run_keeps_only_so_much_queued_and_holds_a_channel_that_breaks_again(acme):
+def test_a_run_holds_a_channel_that_breaks_again_after_its_trial(acme):
     acme.channel(URL)
-    fail(acme.send_many(4000))
+    fail(acme.send_many(600))
     run = acme.post("/replays", {"all": True})
     step_runs()
     assert len(succeed(queued())) == 10
     for _ in range(4):
         step_runs()
-    assert len(fail(queued())) == QUEUE_DEPTH
+    assert len(fail(queued())) == REVIEW_SIZE
     step_runs()
     assert (progress(acme, run)["state"], queued()) == ("held", [])
+
+    acme.post("/deliveries/dismiss", {"all": True})
+    execute("UPDATE run_channels SET served_at = served_at - interval '1 minute'")
+    step_runs()
+    assert progress(acme, run)["state"] == "finished"
+
+
+def test_a_paced_run_lets_nothing_pile_up_behind_a_channel_that_is_not_sending(acme):
+    acme.channel(URL)
+    fail(acme.send_many(50))
+    acme.post("/replays", {"all": True, "rate": 2})
+    for _ in range(10):
+        execute("UPDATE replay_runs SET paced_until = paced_until - interval '1 minute'")
+        step_runs()
+    assert len(queued()) == 4
 
 
 def test_a_paced_run_replays_what_its_time_allows_and_saves_none_up(acme):
@@ -144,8 +159,10 @@ def test_a_run_can_be_paused_resumed_and_cancelled_and_each_is_audited(acme):
 
 def test_a_run_counts_what_others_took_first_and_leaves_later_failures_alone(acme):
     acme.channel(URL)
-    taken, dismissed, mine = fail(acme.send_many(3))
+    taken, dismissed, mine, restored = fail(acme.send_many(4))
+    acme.post(f"/deliveries/{restored}/dismiss")
     run = acme.post("/replays", {"all": True})
+    acme.post(f"/deliveries/{restored}/restore")
     acme.post(f"/deliveries/{taken}/retry")
     acme.post(f"/deliveries/{dismissed}/dismiss")
     fail([taken, acme.send()])

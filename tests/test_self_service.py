@@ -22,11 +22,11 @@ def owner(acme, sign_in):
 
 def test_an_empty_account_is_led_to_its_first_delivery(app, acme, owner, receiver):
     assert "Add a channel" in owner.page("")
-    form = FORM | {"topics": "order.*\r\n\r\nrefund", "retry_schedule": "30s, 5 min;2H 1.5d"}
+    form = FORM | {"topics": "order.*\r\n\r\nrefund, a", "retry_schedule": "30s, 5 min;2H 1.5d"}
     page = owner.post("channels/new", config_url=receiver.url(), **form).text
     assert "whsec_" in page
     [channel] = acme.all("/channels")
-    assert channel["topics"] == ["order.*", "refund"]
+    assert channel["topics"] == ["order.*", "refund", "a"]
     assert channel["retry_schedule"] == [30, 300, 7200, 129_600]
 
     key = re.search(r"rst_\w{48}", owner.post("sources/new", name="shop", rate_limit=5).text)[0]
@@ -66,6 +66,12 @@ def test_headers_are_never_shown_again_are_kept_if_left_empty_and_can_be_removed
         owner.post(f"{path}/test")
         assert receiver.at("/new")[-1].headers.get("x-key") == sent
     assert "header-secret" not in owner.page("audit")
+
+
+def test_a_viewer_sees_a_channels_host_but_not_its_path(acme, owner, sign_in):
+    path = f"channels/{acme.channel(f'{URL}/path-secret')['id']}"
+    assert "path-secret" in owner.page(path)
+    assert "path-secret" not in sign_in(acme, "viewer").page(path)
 
 
 def test_a_test_shows_the_reply_and_makes_no_delivery(acme, owner, receiver):

@@ -9,14 +9,21 @@ import socket
 import subprocess
 from contextlib import contextmanager
 
+import flask_migrate
 import psutil
 import pytest
 import requests
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from app.database import db
-from tests.support.pipeline import ROOT
+from app.database import db, disconnect, run_alone
+from app.factory import create_app
+from app.services import deliveries, events, health
+from app.services.actors import cli_actor
+from app.services.filters import DeliveryFilter
+from app.services.paging import Paging
+from app.settings import current_settings
+from tests.support.pipeline import ROOT, execute
 from tests.support.receiver import free_port
 from tests.support.waiting import wait_for
 from workers import web
@@ -124,6 +131,32 @@ def test_a_bad_start_gives_one_line_with_the_cause_and_remedy(
     assert result.returncode == 1
     assert cause in line
     assert "hunter2" not in line
+
+
+def test_a_database_filled_under_the_first_schema_upgrades_whole(app, environ):
+    old = create_app(environ | {"DATABASE_URL": scratch_database(), "SECRET_KEY": "k" * 32})
+    with old.app_context():
+        flask_migrate.upgrade(revision="0001")
+        execute("""
+            INSERT INTO tenants (id, name, rate_limit) VALUES ('ten', 'acme', 0);
+            INSERT INTO channels
+                VALUES ('chn', 'ten', 'hook', 'webhook', '', '', '{}', '{}', 8, true);
+            INSERT INTO messages (id, tenant_id, source_id, type, routing_version)
+                VALUES ('msg', 'ten', 'src', 't', 0);
+            INSERT INTO deliveries (id, tenant_id, message_id, channel_id, type, status, cause)
+                VALUES ('dlv', 'ten', 'msg', 'chn', 't', 'failed', 'timeout');
+            INSERT INTO events VALUES ('evt', 'ten', 'delivery.failed', 'dlv', 0)""")
+        flask_migrate.upgrade()
+        [row] = deliveries.list_deliveries(cli_actor(), DeliveryFilter(), Paging()).items
+        assert (row.delivery.cause, row.channel.adapter) == ("timeout", "webhook")
+        assert events.list_events(cli_actor(), Paging()).items[0].status == "failed"
+        assert health.dead_letter_count(cli_actor()) == 1
+        disconnect()
+
+
+def scratch_database():
+    run_alone("CREATE DATABASE upgraded")
+    return current_settings().database_url.replace("@/restante", "@/upgraded")
 
 
 def test_models_and_migrations_do_not_drift(app):

@@ -5,8 +5,9 @@ import re
 import pytest
 
 from app.database import run_alone
+from app.factory import create_app
 from app.services import sign_in as sign_in_service
-from tests.support.clients import PASSWORD, Visitor
+from tests.support.clients import PASSWORD, Visitor, isolated
 from tests.support.pipeline import count, execute
 
 NEW_PASSWORD = {"password": "a new password", "repeated": "a new password"}
@@ -143,3 +144,10 @@ def test_pages_have_a_strict_policy_and_cookies_are_secure_on_https(app, configu
     assert "Secure" in app.test_client().get("https://localhost/login").headers["Set-Cookie"]
     configure(public_url="https://hooks.example.com")
     assert "Secure" in app.test_client().get("/login").headers["Set-Cookie"]
+
+
+@pytest.mark.parametrize("proxies", [0, 1])
+def test_forwarded_headers_are_trusted_only_when_told_to(environ, proxies):
+    app = create_app(environ | {"RESTANTE_TRUSTED_PROXIES": str(proxies)})
+    reply = isolated(app.test_client().get, "/login", headers={"X-Forwarded-Proto": "https"})
+    assert ("Secure" in reply.headers["Set-Cookie"]) == bool(proxies)

@@ -17,8 +17,8 @@ from werkzeug.http import http_date
 
 from app.channels.contract import Destination, Outgoing
 from app.channels.http import MAX_REPLY_BYTES, Http
+from app.channels.kinds.webhook import WebhookConfig
 from app.channels.signing import SigningKey, signature_headers
-from app.channels.webhook import WebhookConfig
 from app.services import sending, vault
 from app.settings import current_settings
 from tests.support.receiver import Answer, Receiver, free_port

@@ -10,16 +10,11 @@ import uvloop
 from app.causes import Cause
 from app.channels.http import Http
 from app.channels.outcome import Outcome, Verdict
-from app.services import sending
+from app.services import submits
 from app.services.transitions import Claim
 from app.settings import Settings
 from workers.lifetime import start_thread
 from workers.recorder import Recorder
-
-_REFUSALS = {
-    Cause.CHANNEL_INACTIVE: "The channel is inactive",
-    Cause.EXPIRED: "The message expired",
-}
 
 
 class Courier:
@@ -35,9 +30,11 @@ class Courier:
         start_thread("sends", self._loop.run_forever)
         self._http = asyncio.run_coroutine_threadsafe(self._open(), self._loop).result()
 
-    def start(self, claims: Sequence[Claim]) -> None:
+    def start(self, claims: Sequence[Claim], unsendable: Sequence[tuple[Claim, Outcome]]) -> None:
         """Return once the sends have begun, so that a busy loop slows the taking of new ones."""
-        self._count(len(claims))
+        self._count(len(claims) + len(unsendable))
+        for claim, outcome in unsendable:
+            self._recorder.add(claim, outcome)
         asyncio.run_coroutine_threadsafe(self._start(claims), self._loop).result()
 
     def wait_until_at_most(self, sends: int, timeout: float) -> bool:
@@ -65,15 +62,9 @@ class Courier:
             task.add_done_callback(self._tasks.discard)
 
     async def _send(self, claim: Claim) -> None:
-        if claim.refusal:
-            effect = "it was not tried again" if claim.lease.attempts else "it was not sent"
-            problem = f"{_REFUSALS[claim.refusal]}, so {effect}"
-            outcome = Outcome(Verdict.FAIL, claim.refusal, problem)
-        elif time.monotonic() - claim.claimed_at > self._start_within:
+        if time.monotonic() - claim.claimed_at > self._start_within:
             problem = "The worker stalled, and gave the delivery back unsent"
             outcome = Outcome(Verdict.INTERRUPTED, Cause.INTERNAL_ERROR, problem)
         else:
-            outcome = await sending.try_once(
-                self._http, self._settings.secret_key, claim.kind, claim.sealed, claim.message
-            )
+            outcome = await submits.submit(self._http, self._settings.secret_key, claim)
         self._recorder.add(claim, outcome)

@@ -9,7 +9,7 @@ import structlog
 
 from app.channels.outcome import Outcome, Verdict
 from app.database import UNAVAILABLE, db, hot_connection
-from app.services import channels, sending, transitions, wakeups
+from app.services import channels, events, recovery, sending, transitions, wakeups
 from app.services.transitions import Claim
 from workers.lifetime import log_unavailable, start_thread
 
@@ -53,6 +53,7 @@ class Recorder:
                 return
             fault = sending.fault(error, claim.lease.delivery_id)
             # The next best thing: the bare fact that it was sent, or else our fault.
+            fault.maybe_accepted = outcome.maybe_accepted
             fallback = Outcome(Verdict.SENT) if outcome.verdict is Verdict.SENT else fault
             if fallback != outcome:  # Otherwise the lease expires, and recovery takes it.
                 self._record([(claim, fallback)])
@@ -64,20 +65,23 @@ def _write(batch: Sequence[Finished]) -> None:
         for claim, outcome in batch
         if outcome.verdict is Verdict.GONE
     }
+    outcomes = [(claim.lease, outcome) for claim, outcome in batch]
     while True:
         try:
             for channel_id, sealed in gone:
                 channels.deactivate_gone(channel_id, sealed)
             with hot_connection() as connection:
-                outcomes = [(claim.lease, outcome) for claim, outcome in batch]
-                if stale := len(batch) - transitions.record(connection, outcomes):
-                    log.warning("outcomes_after_lease_ended", count=stale)
-                return
+                recorded = transitions.record(connection, outcomes)
+            break
         except UNAVAILABLE as error:
             log_unavailable(error, "recorder")
             time.sleep(RETRY_SECONDS)
         finally:
             db.session.remove()
+    if stale := len(batch) - len(recorded):
+        log.warning("outcomes_after_lease_ended", count=stale)
+    recovery.report_resubmits(outcomes, recorded)
+    events.announce(recorded.values())
 
 
 def _feedback(batch: Sequence[Finished]) -> dict[str, wakeups.Feedback]:

@@ -9,12 +9,22 @@ import sqlalchemy as sa
 import structlog
 
 from app.database import UNAVAILABLE, hot_connection, run
-from app.services import health, liveness, outbox, run_steps, sign_in, wakeups
+from app.services import (
+    cascade,
+    health,
+    liveness,
+    outbox,
+    receipts,
+    recovery,
+    run_steps,
+    sign_in,
+    subscriptions,
+    wakeups,
+)
 from app.settings import Settings
 from workers import queue
 from workers.fairness import Dealer
 from workers.lifetime import Periodic, StopFlag, log_unavailable
-from workers.recovery import recover
 
 log = structlog.get_logger()
 
@@ -30,9 +40,13 @@ FORGET_WINDOWS_SECONDS = 30
 
 def run_sweeper(settings: Settings) -> None:
     stop = StopFlag()
+    recovery.note_stuck_at_start()
     # Each is safe to run in several sweepers at once, so none waits for the leader's lock.
     chores = [
-        Periodic("recovery", 1, lambda: recover(settings)),
+        Periodic("recovery", 1, recovery.recover),
+        Periodic("cascades", 0.5, cascade.fire_due),
+        Periodic("receipts", 0.5, receipts.retry_unmatched),
+        Periodic("subscriptions", 0.5, subscriptions.forward_events),
         Periodic("replay runs", 0.2, run_steps.step_runs),
         Periodic("tallies", 2, health.fold_tallies),
         Periodic("expiry", 600, sign_in.purge_expired),

@@ -13,7 +13,7 @@ from redis.client import Pipeline
 
 from app.database import UNAVAILABLE, hot_connection
 from app.ids import new_id
-from app.services import liveness, transitions, wakeups
+from app.services import liveness, submits, transitions, wakeups
 from app.settings import Settings
 from workers import queue
 from workers.courier import Courier
@@ -30,11 +30,11 @@ def deliver(token: str, ids: list[str]) -> None:
     """The RQ job."""
     try:
         with hot_connection() as connection:
-            claims = transitions.claim(connection, token, ids)
+            prepared = submits.prepare(connection, transitions.claim(connection, token, ids))
     except UNAVAILABLE as error:
-        log_unavailable(error, "claim")  # The sweeper will issue a new token.
+        log_unavailable(error, "claim")  # The token will be reissued, or the lease recovered.
         return
-    current_app.extensions["courier"].start(claims)
+    current_app.extensions["courier"].start(*prepared)
 
 
 class _Worker(rq.SimpleWorker):

@@ -6,6 +6,7 @@ from flask_wtf import CSRFProtect
 from werkzeug.routing import BaseConverter
 
 from app.blueprints import admin, api, assets, auth, errors, portal, probes, security
+from app.blueprints.api import receipts
 from app.blueprints.pages import formatting
 from app.ids import ID_PATTERN
 from app.services.incoming import MAX_REQUEST_BYTES
@@ -19,9 +20,11 @@ def register(app: Flask) -> None:
     app.config["MAX_CONTENT_LENGTH"] = MAX_REQUEST_BYTES
     app.url_map.converters["id"] = _IdConverter
     HTMX(app)
-    # The API takes no cookies, so there is no request to forge.
-    CSRFProtect(app).exempt(api.blueprint)
+    # These take no cookies, so there is no request to forge.
+    csrf = CSRFProtect(app)
+    csrf.exempt(api.blueprint)
+    csrf.exempt(receipts.blueprint)
     for part in (assets, auth, errors, formatting, security):
         part.init_app(app)
-    for area in (api, admin, portal, probes):
+    for area in (api, receipts, admin, portal, probes):
         app.register_blueprint(area.blueprint)

@@ -4,6 +4,7 @@ from datetime import timedelta
 
 from flask import Flask, Response, request
 from flask.sessions import SecureCookieSessionInterface
+from werkzeug.middleware.proxy_fix import ProxyFix
 
 from app.settings import current_settings
 
@@ -31,6 +32,8 @@ def init_app(app: Flask) -> None:
         # A form stays good for as long as its session: a page left open overnight still works.
         WTF_CSRF_TIME_LIMIT=None,
     )
+    if hops := app.config["SETTINGS"].trusted_proxies:
+        app.wsgi_app = ProxyFix(app.wsgi_app, x_for=hops, x_proto=1)  # type: ignore[method-assign]
     app.after_request(_add_headers)
 
 

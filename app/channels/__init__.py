@@ -1,8 +1,14 @@
-"""Channel kinds. Each is one adapter; see `contract`."""
+"""Channel kinds. Adding one takes a file in `kinds`; see `contract`."""
 
+import importlib
+import pkgutil
 from typing import Any
 
+from app.channels import kinds
 from app.channels.contract import Adapter
-from app.channels.webhook import Webhook
 
-ADAPTERS: dict[str, Adapter[Any]] = {adapter.kind: adapter for adapter in (Webhook(),)}
+_found: list[Adapter[Any]] = [
+    importlib.import_module(f"{kinds.__name__}.{module.name}").adapter
+    for module in pkgutil.iter_modules(kinds.__path__)
+]
+ADAPTERS = {adapter.name: adapter for adapter in sorted(_found, key=lambda it: it.costs_money)}

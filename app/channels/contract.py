@@ -6,15 +6,19 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
 
-from app.channels.http import Http, Request
+from app.causes import Cause
+from app.channels.http import Http, Reply, Request
 from app.channels.outcome import Outcome
+from app.channels.receipts import Callback, Receipt
 from app.channels.signing import SigningKey
+from app.errors import NotFound
 from app.validation import Input
 
 ConfigT = TypeVar("ConfigT", bound=Input)
 
 # As `Meta(extra=SECRET)` on a config field: never shown again, and scrubbed from replies.
 SECRET = {"secret": True}
+ALWAYS = 100 * 365 * 86400
 
 
 class Outgoing(msgspec.Struct, gc=False):
@@ -32,6 +36,23 @@ class Outgoing(msgspec.Struct, gc=False):
     dedupe_key: str | None = None
     dedupe_count: int = 1
     expires_at: datetime | None = None
+    # Counts the delivery's client references.
+    generation: int = 0
+    # A body that the provider may have accepted already. It is sent again byte for byte.
+    pinned_body: bytes | None = None
+    receipt_url: str | None = None
+
+    @property
+    def reference(self) -> str:
+        return f"{self.delivery_id}-{self.generation}"
+
+
+class Unsendable(Exception):
+    """No request can be made of this message for this channel."""
+
+    def __init__(self, cause: Cause, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
 
 
 class Destination(msgspec.Struct, Generic[ConfigT], frozen=True):
@@ -45,26 +66,62 @@ class Destination(msgspec.Struct, Generic[ConfigT], frozen=True):
 
 
 class Adapter(ABC, Generic[ConfigT]):
-    kind: ClassVar[str]
+    # The kind, then the provider if the kind has several: `webhook`, `sms/twilio`.
+    name: ClassVar[str]
     label: ClassVar[str]
     config_type: type[ConfigT]
-    # The key of a message's `to` that this kind sends to, if any.
+    # The key of a message's `to` that it sends to, if any. Its config's `to` is the default.
     address_field: ClassVar[str | None] = None
     # Whether its channels have a signing secret.
     signs: ClassVar[bool] = False
+    # For how long the provider drops a resubmit with the same reference: 0 if it never does.
+    # None where a repeat is harmless, so that sending at least once will do.
+    dedupe_seconds: ClassVar[int | None] = None
 
     @abstractmethod
     def url(self, config: ConfigT) -> str:
-        """Where requests go. Secrets must be entered anew when its host changes."""
+        """Where requests go. Secrets must be entered anew when its origin changes."""
 
     @abstractmethod
+    def body(self, config: ConfigT, message: Outgoing) -> bytes:
+        """May raise Unsendable."""
+
+    @abstractmethod
+    def headers(
+        self, destination: Destination[ConfigT], message: Outgoing, body: bytes
+    ) -> dict[str, str]: ...
+
+    @abstractmethod
+    def interpret(self, reply: Reply) -> Outcome: ...
+
+    def takes_receipts(self, config: ConfigT) -> bool:
+        """Whether this config has what is needed to verify them."""
+        return False
+
+    def receipts(self, config: ConfigT, callback: Callback) -> list[Receipt]:
+        """Verify, then read. Raises Unauthorized for a forgery."""
+        raise NotImplementedError
+
+    def handshake(self, config: ConfigT, callback: Callback) -> str:
+        """The answer to a provider that checks its receipt URL with a GET."""
+        raise NotFound("This channel takes receipts by POST.")
+
     def request(self, destination: Destination[ConfigT], message: Outgoing) -> Request:
-        """The request that `send` would make now."""
+        body = message.pinned_body or self.body(destination.config, message)
+        return Request(self.url(destination.config), self.headers(destination, message, body), body)
 
-    @abstractmethod
     async def send(
         self, http: Http, destination: Destination[ConfigT], message: Outgoing
-    ) -> Outcome: ...
+    ) -> Outcome:
+        return self.interpret(await http.post(self.request(destination, message)))
+
+    @property
+    def kind(self) -> str:
+        return self.name.partition("/")[0]
+
+    @property
+    def costs_money(self) -> bool:
+        return self.dedupe_seconds is not None
 
     def secret_fields(self) -> list[str]:
         return [

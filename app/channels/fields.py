@@ -19,7 +19,7 @@ _OUR_HEADERS = re.compile(
 )
 
 
-def check_url(text: str, allowed_networks: Sequence[Network], field: str = "config.url") -> None:
+def check_url(text: str, allowed_networks: Sequence[Network], field: str) -> None:
     """Refuse early what could never be sent. The guard has the last word, when dialling."""
 
     def invalid(problem: str) -> Invalid:

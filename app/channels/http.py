@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import math
 import os
 import ssl
 from collections.abc import Mapping
@@ -22,6 +23,7 @@ from app.settings import Settings
 # A reply may be endless or a compressed bomb: only this much is read, and never inflated.
 MAX_REPLY_BYTES = 4096
 
+_NOT_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 _parsed_url = lru_cache(maxsize=8192)(URL)
 
 
@@ -40,6 +42,12 @@ class Reply(msgspec.Struct, gc=False):
     def ok(self) -> bool:
         return 200 <= self.status < 300
 
+    def json(self) -> object:
+        try:
+            return msgspec.json.decode(self.body)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            return None
+
     def failure(self, verdict: Verdict, cause: Cause) -> Outcome:
         phrase = next((known.phrase for known in HTTPStatus if known == self.status), "")
         error = f"HTTP {self.status} {phrase}".strip()
@@ -53,6 +61,7 @@ class NoReply(Exception):
     def __init__(self, cause: Cause, message: str) -> None:
         super().__init__(message)
         self.cause = cause
+        self.connected = True
 
 
 def parse_retry_after(value: str) -> float | None:
@@ -77,7 +86,10 @@ class Http:
             # Tenants share this session, so it must remember nothing.
             cookie_jar=aiohttp.DummyCookieJar(),
             headers={"User-Agent": "Restante", "Accept-Encoding": "identity"},
-            timeout=aiohttp.ClientTimeout(total=None),
+            # Connecting runs out first, so that we know when nothing can have been sent.
+            timeout=aiohttp.ClientTimeout(
+                total=None, connect=self._timeout * 2 / 3, ceil_threshold=math.inf
+            ),
             auto_decompress=False,
             read_bufsize=MAX_REPLY_BYTES,
         )
@@ -101,11 +113,15 @@ class Http:
         except (TimeoutError, aiohttp.ClientError, OSError) as error:
             # Once the status is in, it stands, whatever becomes of the body.
             if reply is None:
-                raise self._explain(error, f"{url.host_subcomponent}:{url.port}") from None
+                no_reply = self._explain(error, f"{url.host_subcomponent}:{url.port}")
+                no_reply.connected = not isinstance(error, _NOT_CONNECTED)
+                raise no_reply from None
         return reply
 
     def _explain(self, error: Exception, host: str) -> NoReply:
         match error:
+            case aiohttp.ConnectionTimeoutError():
+                return NoReply(Cause.TIMEOUT, f"Could not connect to {host} in time")
             case TimeoutError():
                 return NoReply(Cause.TIMEOUT, f"No answer from {host} in {self._timeout:g} s")
             case aiohttp.ClientConnectorDNSError():

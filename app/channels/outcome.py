@@ -14,6 +14,8 @@ class Verdict(StrEnum):
     FAIL = "fail"
     # The destination asked for nothing more.
     GONE = "gone"
+    # The resubmit after a crash failed, so the first submit stays unaccounted for.
+    HARD_ERROR = "hard_error"
     # Our own failures. They do not use up the channel's retry schedule.
     FAULT = "fault"
     INTERRUPTED = "interrupted"
@@ -28,6 +30,10 @@ class Outcome(msgspec.Struct, gc=False):
     retry_after: float | None = None
     provider_message_id: str | None = None
     duration_ms: int | None = None
+    # Whether the receiver may have taken the message all the same.
+    maybe_accepted: bool = False
+    # Whether the recipient asked for no more messages. Then no fallback is sent either.
+    opted_out: bool = False
 
     @property
     def overloaded(self) -> bool:

@@ -2,9 +2,16 @@
 
 from flask import Flask
 
-from app.cli import accounts, export, replay
+from app.cli import accounts, export, recover, replay
 
 
 def register(app: Flask) -> None:
-    for command in (accounts.tenant, accounts.user, accounts.key, replay.replay, export.export):
+    for command in (
+        accounts.tenant,
+        accounts.user,
+        accounts.key,
+        replay.replay,
+        export.export,
+        recover.recover,
+    ):
         app.cli.add_command(command)

@@ -19,6 +19,7 @@ from app.validation import Label, Line, convert
 @dataclass(frozen=True)
 class _Options:
     everything: bool
+    include_possible_duplicates: bool
     dry_run: bool
     limit: int | None
     reason: str | None
@@ -36,6 +37,9 @@ class _Options:
 )
 @filter_options
 @click.option("--all", "everything", is_flag=True, help="Take every dead letter of every tenant.")
+@click.option(
+    "--include-possible-duplicates", is_flag=True, help="Also texts that may have arrived already."
+)
 @click.option("--dry-run", is_flag=True, help="Count the matches and change nothing.")
 @click.option("--limit", type=click.IntRange(min=1), help="Stop after this many, oldest first.")
 @click.option("--reason", help="Why, for the audit log.")
@@ -55,7 +59,11 @@ def replay(ids: tuple[str, ...], ids_from: BinaryIO | None, **given: Any) -> Non
     if options.limit and (options.background or options.rate):
         raise click.ClickException("A run has no limit. Leave out --limit, or narrow the filter.")
     actor, chosen = cli_actor(), _chosen_ids(ids, ids_from)
-    where = replace(parse_filter(actor, given), ids=chosen or None)
+    where = replace(
+        parse_filter(actor, given),
+        ids=chosen or None,
+        include_possible_duplicates=options.include_possible_duplicates,
+    )
     if not (where.narrows or options.everything):
         raise click.ClickException("Give ids, a filter besides --status, or --all.")
     not_found = deliveries.unknown_ids(actor, chosen)

@@ -12,9 +12,9 @@ from app.models.accounts import (
     User,
 )
 from app.models.channels import Channel, Route
-from app.models.deliveries import Attempt, Delivery, Job, Lane, Status
+from app.models.deliveries import Attempt, Delivery, Job, Lane, Status, StoredReceipt, Submission
 from app.models.messages import IdempotencyKey, Message
-from app.models.records import AuditEntry, Event
+from app.models.records import AuditEntry, Counter, Event
 from app.models.runs import ReplayRun, RunChannel, RunItem, RunState, Stage
 from app.models.tallies import Tally, tally_changes
 from app.models.workers import Worker
@@ -26,6 +26,7 @@ __all__ = [
     "Attempt",
     "AuditEntry",
     "Channel",
+    "Counter",
     "Delivery",
     "Event",
     "IdempotencyKey",
@@ -43,6 +44,8 @@ __all__ = [
     "Source",
     "Stage",
     "Status",
+    "StoredReceipt",
+    "Submission",
     "Tally",
     "Tenant",
     "User",

@@ -5,6 +5,7 @@ from datetime import datetime
 from enum import StrEnum
 
 import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import ARRAY
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from app.database import Base
@@ -35,6 +36,8 @@ class Tenant(Base):
     suspended: Mapped[Off]
     # Rises whenever a channel's route changes; see Route.
     routing_version: Mapped[Zero]
+    # The types of event that its channels name in their topics.
+    subscribed_events: Mapped[list[str]] = mapped_column(ARRAY(sa.Text), server_default="{}")
     created_at: Mapped[Now]
 
 

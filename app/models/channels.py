@@ -8,7 +8,7 @@ from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from app.database import Base
 from app.models.accounts import Tenant
-from app.models.columns import Now, Off, belongs_to, id_column, partial_index
+from app.models.columns import Key, Now, Off, belongs_to, id_column, partial_index
 
 
 class Channel(Base):
@@ -26,7 +26,12 @@ class Channel(Base):
     id: Mapped[str] = id_column("chn")
     tenant_id: Mapped[str] = belongs_to("tenants")
     name: Mapped[str]
-    kind: Mapped[str]
+    # A key of ADAPTERS, and its `dedupe_seconds`.
+    adapter: Mapped[str]
+    dedupe_seconds: Mapped[int | None] = mapped_column(sa.BigInteger)
+    # When the config last came to mean another provider, which has seen none of our references.
+    moved_at: Mapped[datetime | None]
+    resend_unknown: Mapped[Off]
     # The config and signing keys, encrypted.
     sealed: Mapped[str]
     # The destination without its secrets, for lists.
@@ -34,6 +39,10 @@ class Channel(Base):
     topics: Mapped[list[str]] = mapped_column(ARRAY(sa.Text))
     retry_schedule: Mapped[list[float]] = mapped_column(ARRAY(sa.Double))
     max_in_flight: Mapped[int]
+    fallback_channel_id: Mapped[Key | None]
+    # Empty if only a dead letter triggers the fallback.
+    fallback_after_seconds: Mapped[float | None]
+    fallback_only: Mapped[Off]
     active: Mapped[bool]
     paused: Mapped[Off]
     # Only staff can change a locked channel.
@@ -59,5 +68,7 @@ class Route(Base):
     until: Mapped[int | None]
     tenant_id: Mapped[str] = belongs_to("tenants", index=True)
     name: Mapped[str]
-    kind: Mapped[str]
+    adapter: Mapped[str]
+    has_default_recipient: Mapped[Off]
+    fallback_only: Mapped[Off]
     topics: Mapped[list[str]] = mapped_column(ARRAY(sa.Text))

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Mapped, mapped_column
 
 from app.database import Base
-from app.models.columns import Key, Now, Zero, belongs_to, id_column, partial_index
+from app.models.columns import Key, Now, Off, Zero, belongs_to, id_column, partial_index
 
 
 class Status(StrEnum):
@@ -47,6 +47,15 @@ class Delivery(Base):
             "provider_message_id",
             where="provider_message_id IS NOT NULL",
         ),
+        partial_index(
+            "deliveries_to_cascade", "fallback_due_at", where="fallback_due_at IS NOT NULL"
+        ),
+        partial_index(
+            "deliveries_oldest_pending",
+            "tenant_id",
+            sa.text("coalesce(retried_at, created_at)"),
+            where="status = 'pending'",
+        ),
         partial_index("deliveries_sending", "updated_at", "id", where="status = 'sending'"),
         partial_index(
             "deliveries_by_cause", "cause", "status", "updated_at", "id", where="cause IS NOT NULL"
@@ -71,10 +80,64 @@ class Delivery(Base):
     provider_message_id: Mapped[Key | None]
     sent_at: Mapped[datetime | None]
     expires_at: Mapped[datetime | None]
-    # The same for all that one action dismissed, so that exactly those can be restored.
-    dismissed_at: Mapped[datetime | None]
+    # When it was last dismissed or restored. One action stamps all its rows alike, for undoing.
+    triaged_at: Mapped[datetime | None]
     created_at: Mapped[Now]
     updated_at: Mapped[Now]
+
+    # With the id, this makes the client reference. It rises only while `doubt_since` is empty.
+    generation: Mapped[Zero]
+    # When the provider may first have accepted a paid message under that reference.
+    doubt_since: Mapped[datetime | None]
+    # Someone replayed it knowing that it might arrive twice. Good for one submit.
+    may_repeat: Mapped[Off]
+    # When the lease that recovery ended began. Set until the resubmit has had its outcome.
+    stuck_since: Mapped[datetime | None]
+
+    fallback_due_at: Mapped[datetime | None]
+    # The fallback has fired or been cancelled, once and for all.
+    fallback_settled: Mapped[Off]
+    # The delivery that this one fell back to, and the one that fell back to this.
+    fallback_id: Mapped[Key | None]
+    fallback_for: Mapped[Key | None]
+
+
+class Submission(Base):
+    """The body of a paid message's latest submit, committed before it was sent."""
+
+    __tablename__ = "submissions"
+
+    delivery_id: Mapped[str] = belongs_to("deliveries", primary_key=True)
+    body: Mapped[bytes]
+
+
+class StoredReceipt(Base):
+    """A provider's receipt. One that matches no delivery yet waits here, and is tried again."""
+
+    __tablename__ = "receipts"
+    __table_args__ = (
+        sa.UniqueConstraint(
+            "channel_id",
+            "provider_message_id",
+            "reference",
+            "report",
+            postgresql_nulls_not_distinct=True,
+        ),
+        partial_index("receipts_to_try", "try_at", where="try_at IS NOT NULL"),
+    )
+
+    id: Mapped[str] = id_column("rcp")
+    channel_id: Mapped[Key]
+    report: Mapped[str]
+    reference: Mapped[Key | None]
+    provider_message_id: Mapped[Key | None]
+    error: Mapped[str | None]
+    opted_out: Mapped[Off]
+    received_at: Mapped[Now]
+    try_at: Mapped[datetime | None]
+    # What it turned out to be about.
+    delivery_id: Mapped[Key | None] = mapped_column(index=True)
+    generation: Mapped[int | None]
 
 
 class Attempt(Base):
@@ -86,6 +149,8 @@ class Attempt(Base):
     retry_count: Mapped[int] = mapped_column(primary_key=True)
     number: Mapped[int] = mapped_column(primary_key=True)
     started_at: Mapped[Now]
+    # Whether it was the resubmit after a crash.
+    recovery: Mapped[Off]
     outcome: Mapped[str | None]
     cause: Mapped[str | None]
     error: Mapped[str | None]

@@ -49,6 +49,7 @@ class Message(Base):
     dedupe_count: Mapped[int] = mapped_column(server_default="1")
     idempotency_key: Mapped[Key | None]
     expires_at: Mapped[datetime | None]
+    acknowledged_at: Mapped[datetime | None]
     created_at: Mapped[Now]
 
 

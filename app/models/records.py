@@ -1,4 +1,4 @@
-"""What happened, and who did it. Rows are only ever added."""
+"""What happened, and who did it."""
 
 from typing import Any
 
@@ -7,14 +7,22 @@ from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.orm import Mapped, mapped_column
 
 from app.database import Base
-from app.models.columns import Key, Now, id_column, partial_index
+from app.models.columns import Key, Now, Off, id_column, partial_index
 
 
 class Event(Base):
     __tablename__ = "events"
     __table_args__ = (
         # One terminal event for each round of a delivery, whoever gets there first.
-        sa.UniqueConstraint("delivery_id", "retry_count"),
+        partial_index(
+            "events_terminal",
+            "delivery_id",
+            "retry_count",
+            where="type <> 'delivery.corrected'",
+            unique=True,
+        ),
+        partial_index("events_corrected", "delivery_id", where="type = 'delivery.corrected'"),
+        partial_index("events_to_forward", "id", where="to_forward"),
         sa.Index("events_by_tenant", "tenant_id", "id"),
     )
 
@@ -24,6 +32,11 @@ class Event(Base):
     delivery_id: Mapped[Key]
     retry_count: Mapped[int]
     correlation_id: Mapped[Key | None]
+    # What the delivery became.
+    status: Mapped[str]
+    cause: Mapped[str | None]
+    # A channel subscribes to it, and it has yet to be made a message.
+    to_forward: Mapped[Off]
     created_at: Mapped[Now]
 
 
@@ -46,3 +59,12 @@ class AuditEntry(Base):
     resource_id: Mapped[Key]
     details: Mapped[dict[str, Any] | None] = mapped_column(JSONB(none_as_null=True))
     created_at: Mapped[Now]
+
+
+class Counter(Base):
+    """A metric that is right across processes. Only for things that happen seldom."""
+
+    __tablename__ = "counters"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    value: Mapped[int] = mapped_column(sa.BigInteger)

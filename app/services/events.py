@@ -1,10 +1,65 @@
-"""Reading events. They are written with the transitions that they report."""
+"""Events. They are written with the transitions that they report."""
 
+from collections.abc import Iterable
+
+import blinker
+import msgspec
 import sqlalchemy as sa
+import structlog
 
+from app.database import db
 from app.models import Event
 from app.services.actors import Actor, Permission
 from app.services.paging import Page, Paging, paginate
+
+log = structlog.get_logger()
+
+EVENT_TYPES = ("delivery.sent", "delivery.failed", "delivery.corrected")
+
+# Sent after the commit, in the process that made it: the event's type, and `event=Happened`.
+delivery_event = blinker.Namespace().signal("delivery-event")
+
+
+class Happened(msgspec.Struct, frozen=True, gc=False):
+    id: str
+    tenant_id: str
+    type: str
+    delivery_id: str
+    retry_count: int
+    correlation_id: str | None
+    status: str
+    cause: str | None
+
+
+def announce(events: Iterable[Happened | None]) -> None:
+    """Call after the commit. An extension that fails harms neither us nor the others."""
+    for event in filter(None, events) if delivery_event.receivers else ():
+        for receiver in delivery_event.receivers_for(event.type):
+            try:
+                receiver(event.type, event=event)
+            except Exception:
+                log.exception("extension_failed", event_id=event.id)
+
+
+def announce_on_commit(events: Iterable[Happened | None]) -> None:
+    """For events that are written in the session's transaction."""
+    db.session.info.setdefault("events", []).extend(events)
+
+
+@sa.event.listens_for(db.session, "after_commit")
+def _announce_committed(session: sa.orm.Session) -> None:
+    announce(session.info.pop("events", ()))
+
+
+@sa.event.listens_for(db.session, "after_rollback")
+def _forget_uncommitted(session: sa.orm.Session) -> None:
+    session.info.pop("events", None)
+
+
+def of_deliveries(ids: Iterable[str]) -> sa.ColumnElement[bool]:
+    # The second half is always true. It lets the planner use the indexes, split this way.
+    corrected = Event.type == "delivery.corrected"
+    return Event.delivery_id.in_(ids) & (corrected | ~corrected)
 
 
 def list_events(
@@ -15,5 +70,5 @@ def list_events(
     if type:
         query = query.where(Event.type == type)
     if delivery_id:
-        query = query.where(Event.delivery_id == delivery_id)
+        query = query.where(of_deliveries([delivery_id]))
     return paginate(query, paging, Event.id)

@@ -37,6 +37,10 @@ class DeliveryFilter:
     search: str | None = None
     ids: tuple[str, ...] | None = None
     dismissed_at: datetime | None = None
+    # Leaves out what was accepted, replayed or restored later. Tries do not count.
+    as_of: datetime | None = None
+    # For replays: also take those whose recipient may have the message already.
+    include_possible_duplicates: bool = False
 
     def where(self, actor: Actor) -> sa.ColumnElement[bool]:
         """The condition on deliveries. It always holds the actor to their tenant."""
@@ -57,7 +61,12 @@ class DeliveryFilter:
         if self.until:
             conditions.append(Delivery.updated_at <= self.until)
         if self.dismissed_at:
-            conditions.append(Delivery.dismissed_at == self.dismissed_at)
+            conditions.append(Delivery.triaged_at == self.dismissed_at)
+        if self.as_of:
+            arrived = sa.func.greatest(
+                Delivery.created_at, Delivery.retried_at, Delivery.triaged_at
+            )
+            conditions.append(arrived <= self.as_of)
         if self.search:
             conditions.append(Delivery.id.in_(search.delivery_ids(self.search)))
         if self.ids is not None:
@@ -68,7 +77,7 @@ class DeliveryFilter:
     @property
     def narrows(self) -> bool:
         """Whether it chooses among deliveries by more than their status."""
-        return replace(self, status=None) != DeliveryFilter()
+        return replace(self, status=None, include_possible_duplicates=False) != DeliveryFilter()
 
     def only(self, status: Status, action: str) -> "DeliveryFilter":
         """For an action that applies to one status."""
@@ -79,7 +88,7 @@ class DeliveryFilter:
     def until_now(self) -> "DeliveryFilter":
         """Leave out whatever changes from here on, so that bulk work meets no row twice."""
         now = database_now()
-        return replace(self, until=min(self.until or now, now))
+        return replace(self, until=min(self.until or now, now), as_of=self.as_of or now)
 
 
 def parse_filter(

@@ -86,7 +86,7 @@ def bars(actor: Actor, period: str, zone: tzinfo, channel_id: str | None = None)
 def counts_by_channel(
     actor: Actor, sent_since: datetime, channel_ids: Collection[str] | None = None
 ) -> defaultdict[str, Counter[str]]:
-    """`failed`, `waiting` and `retrying` now, and `sent` and `delivered` since a whole hour."""
+    """`failed`, `pending` and `retrying` now, and `sent` and `delivered` since a whole hour."""
     rows = _tallies(actor, channel_ids)
     recently_sent = rows.c.state.in_(["sent", "delivered"]) & (rows.c.hour >= sent_since)
     query = sa.select(rows.c.channel_id, rows.c.state, _total(rows)).where(
@@ -98,6 +98,12 @@ def counts_by_channel(
     ):
         if total:
             counts[channel_id][state] = total
+    under_way = sa.select(Delivery.channel_id, sa.func.count()).where(
+        Delivery.status == Status.SENDING.value, actor.owns(Delivery.tenant_id)
+    )
+    sending = dict(db.session.execute(under_way.group_by(Delivery.channel_id)).all())
+    for channel_id, of in counts.items():
+        of["pending"] = max(of["waiting"] + of["retrying"] - sending.get(channel_id, 0), 0)
     return counts
 
 
@@ -117,9 +123,12 @@ def worst_first(counts: dict[str, Counter[str]]) -> list[ChannelHealth]:
 
 
 def longest_waiting_since(actor: Actor) -> datetime | None:
-    """When the pending delivery that has waited longest was accepted, replayed or last tried."""
-    pending = (Delivery.status == Status.PENDING.value) & actor.owns(Delivery.tenant_id)
-    return db.session.scalar(sa.select(sa.func.min(Delivery.updated_at)).where(pending))
+    """When the oldest pending delivery was accepted or replayed."""
+    queued_at = sa.func.coalesce(Delivery.retried_at, Delivery.created_at)
+    pending = (Delivery.status == Status.PENDING.value) & (Delivery.tenant_id == Tenant.id)
+    oldest = sa.select(sa.func.min(queued_at)).where(pending).scalar_subquery()
+    query = sa.select(sa.func.min(oldest)).select_from(Tenant).where(actor.owns(Tenant.id))
+    return db.session.scalar(query)
 
 
 def first_steps(actor: Actor) -> FirstSteps:

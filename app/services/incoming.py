@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
+from app.channels.phones import e164, not_a_number
 from app.errors import Invalid, TooLarge
 from app.validation import ANY_TEXT, Input, Label, Line, Name
 
@@ -52,6 +53,12 @@ def check_limits(message: NewMessage, path: str) -> None:
         raise Invalid(f"{field}: Expected a year from 1970 to 9998.", field=field)
     if message.expires_at:
         message.expires_at = message.expires_at.astimezone(UTC)
+    if message.to and "phone" in message.to:
+        try:
+            # A national number is read later, by each channel's region.
+            message.to["phone"] = e164(message.to["phone"], None) or message.to["phone"]
+        except ValueError:
+            raise not_a_number(f"{path}to.phone") from None
 
 
 def _too_deep(data: bytes) -> bool:

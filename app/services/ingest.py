@@ -7,7 +7,7 @@ import msgspec
 import psycopg
 import sqlalchemy as sa
 
-from app.database import as_json, run_alone
+from app.database import as_json, hot_connection, run, run_alone
 from app.errors import Conflict, Invalid
 from app.ids import new_id
 from app.models import Lane
@@ -83,12 +83,9 @@ def accept(
 
     routes = _route(sender, messages, batch)
     rate_limits.admit(sender, len(messages))
-    accepted = [
-        Accepted(new_id("msg"), False, 1, [Routed(new_id("dlv"), id) for id in channel_ids])
-        for channel_ids in routes
-    ]
     try:
-        _store(sender, messages, accepted, idempotency_key, request_hash)
+        with hot_connection() as connection:
+            accepted = store(connection, sender, messages, routes, idempotency_key, request_hash)
     except sa.exc.IntegrityError as error:
         # A concurrent request under the same key committed first.
         lost_race = isinstance(error.orig, psycopg.errors.UniqueViolation)
@@ -118,13 +115,19 @@ def _route(sender: Sender, messages: Sequence[NewMessage], batch: bool) -> list[
     return routes
 
 
-def _store(
+def store(
+    connection: sa.Connection,
     sender: Sender,
     messages: Sequence[NewMessage],
-    accepted: Sequence[Accepted],
-    idempotency_key: str | None,
-    request_hash: bytes | None,
-) -> None:
+    routes: Sequence[Sequence[str]],
+    idempotency_key: str | None = None,
+    request_hash: bytes | None = None,
+) -> list[Accepted]:
+    """`routes` has each message's channel ids."""
+    accepted = [
+        Accepted(new_id("msg"), False, 1, [Routed(new_id("dlv"), id) for id in channel_ids])
+        for channel_ids in routes
+    ]
     message_rows, delivery_rows, offset = [], [], 0
     for message, result in zip(messages, accepted, strict=True):
         shared = {"type": message.type, "expires_at": message.expires_at}
@@ -148,7 +151,8 @@ def _store(
             for routed in result.deliveries
         ]
         offset += len(message.data)
-    run_alone(
+    run(
+        connection,
         _STORE,
         tenant=sender.tenant_id,
         source=sender.source_id,
@@ -160,6 +164,7 @@ def _store(
         messages=as_json(message_rows),
         deliveries=as_json(delivery_rows),
     )
+    return accepted
 
 
 def _earlier_reply(

@@ -4,20 +4,19 @@ import asyncio
 import shlex
 import threading
 
-import msgspec
-
 from app.channels import ADAPTERS
-from app.channels.contract import Outgoing
+from app.channels.contract import Outgoing, Unsendable
 from app.channels.http import Http
 from app.channels.outcome import Outcome
 from app.database import database_now, db
 from app.errors import RateLimited
 from app.ids import new_id
-from app.models import Channel, Message
-from app.services import audit, channels, sending, vault
+from app.models import Channel, Delivery, Message, Submission
+from app.services import audit, channels, receipts, sending, vault
 from app.services.actors import Actor, Permission
 from app.services.redaction import scrub
 from app.settings import current_settings
+from app.validation import Input, Line, Name
 
 TEST_TYPE = "restante.test"
 
@@ -25,19 +24,25 @@ TEST_TYPE = "restante.test"
 _tests = threading.BoundedSemaphore(2)
 
 
-def send_test(actor: Actor, channel_id: str) -> Outcome:
+class Test(Input):
+    # For a channel that has no default recipient, or in place of it.
+    to: dict[Name, Line] | None = None
+
+
+def send_test(actor: Actor, channel_id: str, test: Test) -> Outcome:
     """One try, now, even on a paused or inactive channel. It makes no delivery."""
     actor.require(Permission.MANAGE_CHANNELS)
     channel, settings = channels.get_live_channel(actor, channel_id), current_settings()
     message = Outgoing(
         new_id("dlv"), TEST_TYPE, database_now(), b'{"test":true}', "Test", "A test from Restante."
     )
+    message.recipient = test.to
 
     async def send() -> Outcome:
         http = Http(settings)
         try:
             return await sending.try_once(
-                http, settings.secret_key, channel.kind, channel.sealed, message
+                http, settings.secret_key, channel.adapter, channel.sealed, message
             )
         finally:
             await http.close()
@@ -52,14 +57,27 @@ def send_test(actor: Actor, channel_id: str) -> Outcome:
         _tests.release()
 
 
-def as_curl(channel: Channel, message: Message, delivery_id: str) -> str:
+def as_curl(channel: Channel, message: Message, delivery: Delivery) -> str | None:
     """The request that would be made now, with the channel's own secrets left out."""
-    adapter, destination = ADAPTERS[channel.kind], vault.destination_of(channel)
-    fields = {f.name: getattr(message, f.name) for f in msgspec.structs.fields(Outgoing)[1:]}
-    request = adapter.request(destination, Outgoing(delivery_id, **fields))
+    if channel.deleted_at:
+        return None
+    adapter, destination = ADAPTERS[channel.adapter], vault.destination_of(channel)
+    fields = {
+        name: getattr(message, name)
+        for name in Outgoing.__struct_fields__
+        if hasattr(message, name)
+    }
+    outgoing = Outgoing(delivery.id, generation=delivery.generation, **fields)
+    outgoing.receipt_url = receipts.url_for_channel(channel, current_settings().public_url)
+    if delivery.doubt_since and (submitted := db.session.get(Submission, delivery.id)):
+        outgoing.pinned_body = submitted.body
+    try:
+        request = adapter.request(destination, outgoing)
+    except Unsendable:
+        return None
     secrets = adapter.secrets(destination)
     lines = [f"curl --globoff {shlex.quote(scrub(request.url.encode(), secrets).decode())}"]
     for name, value in request.headers.items():
-        shown = "[enter the value]" if value in secrets else value
-        lines.append(f"-H {shlex.quote(f'{name}: {shown}')}")
+        hidden = value in secrets or name == "Authorization"
+        lines.append("-H " + shlex.quote(f"{name}: {'[enter the value]' if hidden else value}"))
     return " \\\n  ".join([*lines, f"--data-raw {shlex.quote(request.body.decode())}"])

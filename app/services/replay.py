@@ -16,12 +16,34 @@ from app.services import audit, transitions, wakeups
 from app.services.actors import Actor, Permission, get_owned
 from app.services.deliveries import count_up_to, oldest_first
 from app.services.filters import DeliveryFilter
+from app.services.transition_sql import RESUBMIT_IS_UNSAFE
 
 CHUNK_SIZE = 500
 NOT_FAILED = "not_failed"
+POSSIBLE_DUPLICATE = "possible_duplicate"
 FILTERED_OUT = "filtered_out"
 
 _INACTIVE = Delivery.channel_id.in_(sa.select(Channel.id).where(~Channel.active))
+# By a submit of its own, or by the other end of its cascade.
+_MAY_HAVE_ARRIVED = sa.literal_column(
+    f"""(deliveries.cause = '{Cause.OUTCOME_UNKNOWN}' OR {RESUBMIT_IS_UNSAFE}
+    OR (coalesce(deliveries.fallback_id, deliveries.fallback_for) IS NOT NULL AND EXISTS (
+        SELECT FROM deliveries other
+        WHERE other.id IN (deliveries.fallback_id, deliveries.fallback_for)
+          AND (other.cause IS NULL OR other.doubt_since IS NOT NULL)
+        OFFSET 0
+    )))""",
+    sa.Boolean,
+)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    replayed: list[str]
+    # Of the last row looked at, and whether more may follow it.
+    position: tuple[Any, ...] | None
+    full: bool
+    has_cascades: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,6 +89,12 @@ def forecast(actor: Actor, where: DeliveryFilter) -> Forecast:
     return Forecast(counts.pop(None, 0), +counts)
 
 
+def may_have_arrived(delivery: Delivery) -> bool:
+    """Whether replaying this dead letter could reach its recipient twice."""
+    query = sa.select(_MAY_HAVE_ARRIVED).where(Delivery.id == delivery.id)
+    return delivery.cause is not None and bool(db.session.scalar(query))
+
+
 def replay_one(actor: Actor, delivery_id: str, reason: str | None = None) -> None:
     """Unlike bulk replay, this sends even an expired message: someone chose it."""
     actor.require(Permission.REPLAY)
@@ -93,17 +121,18 @@ def replay_matching(
     actor.require(Permission.REPLAY)
     where = where.until_now()
     skipped = forecast(actor, where).skipped
-    replayed, position = 0, None
-    while size := CHUNK_SIZE if limit is None else min(CHUNK_SIZE, limit - replayed):
-        ids, position = replay_chunk(actor, where, size, position, reason)
+    replayed, cascades, chunk = 0, False, Chunk([], None, True)
+    while chunk.full and replayed != limit:
+        size = CHUNK_SIZE if limit is None else min(CHUNK_SIZE, limit - replayed)
+        chunk = replay_chunk(actor, where, size, chunk.position, reason)
         commit_replay()
-        replayed += len(ids)
+        replayed, cascades = replayed + len(chunk.replayed), cascades or chunk.has_cascades
         if on_chunk:
-            on_chunk(ids)
-        if len(ids) < size:
-            return Replayed(replayed, skipped, False, where.until)
-    has_more = db.session.execute(_oldest_replayable(actor, where, 1, position)).first()
-    return Replayed(replayed, skipped, has_more is not None, where.until)
+            on_chunk(chunk.replayed)
+    if cascades:  # Replaying one end of a cascade has made the other a possible duplicate.
+        skipped[POSSIBLE_DUPLICATE] = forecast(actor, where).skipped[POSSIBLE_DUPLICATE]
+    has_more = chunk.full and any_replayable(actor, where, chunk.position)
+    return Replayed(replayed, +skipped, has_more, where.until)
 
 
 def replay_chunk(
@@ -112,13 +141,24 @@ def replay_chunk(
     size: int,
     after: tuple[Any, ...] | None,
     reason: str | None,
-) -> tuple[list[str], tuple[Any, ...] | None]:
-    """Reset the oldest matches that nobody else holds. Returns their ids and the last position."""
+) -> Chunk:
+    """Reset the oldest matches that nobody else holds."""
     query = _oldest_replayable(actor, where, size, after)
-    rows = db.session.execute(query.with_for_update(skip_locked=True, of=Delivery)).all()
+    query_rows = query.add_columns(Delivery.fallback_id, Delivery.fallback_for)
+    rows = db.session.execute(query_rows.with_for_update(skip_locked=True, of=Delivery)).all()
     if not rows:
-        return [], after
-    return _reset(actor, [row.id for row in rows], reason), tuple(rows[-1])
+        return Chunk([], after, False)
+    # Where a delivery and its fallback both failed, one of them is enough.
+    fallbacks = set() if where.include_possible_duplicates else {row.fallback_id for row in rows}
+    replayed = _reset(actor, [row.id for row in rows if row.id not in fallbacks], reason)
+    has_cascades = any(row.fallback_id or row.fallback_for for row in rows)
+    return Chunk(replayed, tuple(rows[-1])[:2], len(rows) == size, has_cascades)
+
+
+def any_replayable(
+    actor: Actor, where: DeliveryFilter, after: tuple[Any, ...] | None = None
+) -> bool:
+    return db.session.execute(_oldest_replayable(actor, where, 1, after)).first() is not None
 
 
 def commit_replay() -> None:
@@ -135,10 +175,12 @@ def _oldest_replayable(
 
 def _obstacles(where: DeliveryFilter) -> dict[str, sa.ColumnElement[bool]]:
     obstacles: dict[str, sa.ColumnElement[bool]] = {Cause.CHANNEL_INACTIVE.value: _INACTIVE}
-    # Whoever names a single delivery wants it sent, however late.
+    # Whoever names a single delivery wants it sent, however late or doubtful.
     if where.ids is None or len(where.ids) > 1:
         expired = Delivery.expires_at.is_not(None) & (Delivery.expires_at <= sa.func.now())
         obstacles[Cause.EXPIRED.value] = expired
+        if not where.include_possible_duplicates:
+            obstacles[POSSIBLE_DUPLICATE] = _MAY_HAVE_ARRIVED
     return obstacles
 
 

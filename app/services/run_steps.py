@@ -25,6 +25,8 @@ REVIEW_SIZE = 100
 QUEUE_DEPTH = 2000
 CHANNELS_PER_STEP = 50
 CHECKS_PER_STEP = 5000
+PACED_QUEUE_SECONDS = 2
+HELD_CHECK = timedelta(seconds=3)
 SPEED_MEMORY_SECONDS = 5
 
 _ADD_ITEMS = """
@@ -66,8 +68,13 @@ def _step(this: ReplayRun) -> int:
     channels = channels_by_id([lane.channel_id for lane in unfinished])
     for lane in unfinished:
         _judge(lane, channels[lane.channel_id])
+        if lane.stage == Stage.HELD and now - lane.served_at > HELD_CHECK:
+            lane.served_at = now
+            _finish_if_none_left(this, lane)
 
     depth = max(QUEUE_DEPTH // max(len(unfinished), 1), TRIAL_SIZE)
+    if this.rate:  # Or what piled up behind a paused channel would go out in one burst.
+        depth = min(depth, math.ceil(this.rate * PACED_QUEUE_SECONDS))
     wanting = [(lane, room) for lane in unfinished if (room := _room(lane, depth)) > 0]
     wanting = sorted(wanting, key=lambda pair: pair[0].served_at)[:CHANNELS_PER_STEP]
     allowance, replayed = _allowance(this, now), 0
@@ -142,7 +149,9 @@ def _room(lane: RunChannel, depth: int) -> int:
     if lane.stage == Stage.HELD:
         return 0
     if lane.stage == Stage.TRIAL:
-        return TRIAL_SIZE - lane.in_flight - lane.recent_sent - lane.recent_failed
+        return min(TRIAL_SIZE - lane.recent_sent - lane.recent_failed, depth) - lane.in_flight
+    if lane.stage == Stage.FLOWING:
+        depth = min(depth, max(REVIEW_SIZE, lane.sent))  # Trust grows with success.
     return min(depth - lane.in_flight, replay.CHUNK_SIZE * 2)
 
 
@@ -154,25 +163,31 @@ def _allowance(this: ReplayRun, now: datetime) -> int:
     return min(int((now - this.paced_until).total_seconds() * this.rate), QUEUE_DEPTH)
 
 
-def _replay_some(this: ReplayRun, lane: RunChannel, size: int) -> int:
+def _starter(this: ReplayRun) -> Actor:
     kind, _, actor_id = this.actor.partition(":")
-    actor = Actor(kind, actor_id, this.actor_name, frozenset({Permission.READ}), this.tenant_id)
+    return Actor(kind, actor_id, this.actor_name, frozenset({Permission.READ}), this.tenant_id)
+
+
+def _replay_some(this: ReplayRun, lane: RunChannel, size: int) -> int:
     where = runs.filter_of(this, lane.channel_id)
     after = (lane.after_time, lane.after_id) if lane.after_id else None
-    ids, position = replay.replay_chunk(actor, where, size, after, this.reason)
+    chunk = replay.replay_chunk(_starter(this), where, size, after, this.reason)
+    ids = chunk.replayed
     run(db.session.connection(), _ADD_ITEMS, run=this.id, ids=as_array(ids))
-    lane.after_time, lane.after_id = position or (None, None)
+    lane.after_time, lane.after_id = chunk.position or (None, None)
     lane.replayed += len(ids)
-    if len(ids) < size:
-        _finish(lane, replay.forecast(actor, where))
+    if not chunk.full:
+        _finish_if_none_left(this, lane)
     return len(ids)
 
 
-def _finish(lane: RunChannel, left: replay.Forecast) -> None:
-    if left.replayable:
-        # Passed over while they were locked, or their channel was off: go round again.
+def _finish_if_none_left(this: ReplayRun, lane: RunChannel) -> None:
+    actor, where = _starter(this), runs.filter_of(this, lane.channel_id)
+    if replay.any_replayable(actor, where):
+        # Some may have been passed over while locked, or while their channel was off.
         lane.after_time = lane.after_id = None
         return
+    left = replay.forecast(actor, where)
     skipped = left.skipped.copy()
     # The rest were replayed or dismissed by someone else meanwhile.
     del skipped[replay.NOT_FAILED], skipped[replay.FILTERED_OUT]

@@ -1,8 +1,11 @@
 """The one search box. Callers hold the results to their tenant."""
 
+from contextlib import suppress
+
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import JSONB
 
+from app.channels.phones import e164
 from app.models import Delivery, Message
 
 # Spelled as in the index that serves it.
@@ -12,6 +15,8 @@ _ADDRESSES = sa.func.jsonb_path_query_array(
 
 
 def sent_to(address: str) -> sa.ColumnElement[bool]:
+    with suppress(ValueError):
+        address = e164(address, None) or address
     return Message.recipient.is_not(None) & _ADDRESSES.contains(
         sa.func.jsonb_build_array(sa.cast(address, sa.Text))
     )

@@ -7,7 +7,7 @@ import structlog
 
 from app.causes import Cause
 from app.channels import ADAPTERS
-from app.channels.contract import Outgoing
+from app.channels.contract import Outgoing, Unsendable
 from app.channels.http import Http, NoReply
 from app.channels.outcome import Outcome, Verdict
 from app.services import vault
@@ -17,18 +17,24 @@ log = structlog.get_logger()
 
 
 async def try_once(
-    http: Http, secret_key: str, kind: str, sealed: str, message: Outgoing
+    http: Http, secret_key: str, adapter_name: str, sealed: str, message: Outgoing
 ) -> Outcome:
     started = time.monotonic()
     try:
-        adapter, destination = ADAPTERS[kind], vault.unseal(secret_key, kind, sealed)
+        adapter, destination = (
+            ADAPTERS[adapter_name],
+            vault.unseal(secret_key, adapter_name, sealed),
+        )
         outcome = await adapter.send(http, destination, message)
         if outcome.reply:
             outcome.reply = scrub(outcome.reply, adapter.secrets(destination))
     except NoReply as error:
-        outcome = Outcome(Verdict.RETRY, error.cause, str(error))
+        outcome = Outcome(Verdict.RETRY, error.cause, str(error), maybe_accepted=error.connected)
+    except Unsendable as error:
+        outcome = Outcome(Verdict.FAIL, error.cause, str(error))
     except Exception as error:
         outcome = fault(error, message.delivery_id)
+        outcome.maybe_accepted = True
     outcome.duration_ms = round((time.monotonic() - started) * 1000)
     return outcome
 

@@ -15,6 +15,8 @@ from app.services.paging import Page, Paging, paginate
 from app.validation import Input, Name, RateLimit, given_fields
 
 DEFAULT_RATE_LIMIT = 100
+# In place of a source's id, on a message that reports an event.
+EVENT_SOURCE = "restante"
 _NAME_TAKEN = "There is already a source with this name."
 
 
@@ -69,7 +71,7 @@ def source_names(actor: Actor, ids: Collection[str | None]) -> dict[str, str]:
     query = sa.select(Source.id, Source.name).where(
         actor.owns(Source.tenant_id), Source.id.in_(ids)
     )
-    return dict(db.session.execute(query).all())
+    return dict(db.session.execute(query).all()) | {EVENT_SOURCE: "Restante's own events"}
 
 
 def get_source(actor: Actor, source_id: str) -> Source:

@@ -7,17 +7,17 @@ from datetime import datetime
 import sqlalchemy as sa
 
 from app.database import db
-from app.models import Attempt, AuditEntry, Event, Message
+from app.models import Attempt, AuditEntry, Event, Message, StoredReceipt
+from app.services import events
 from app.services.deliveries import Listed
 
 
 @dataclass(frozen=True)
 class Moment:
     at: datetime
-    # `accepted`, `attempt`, `dead_letter`, `action` or `next_try`.
     kind: str
     row: Listed | None = None
-    record: Attempt | AuditEntry | Event | None = None
+    record: Attempt | AuditEntry | Event | StoredReceipt | None = None
 
 
 def timeline(message: Message, rows: Sequence[Listed]) -> list[Moment]:
@@ -26,14 +26,24 @@ def timeline(message: Message, rows: Sequence[Listed]) -> list[Moment]:
     actions = db.session.scalars(
         sa.select(AuditEntry).where(AuditEntry.resource_id.in_([message.id, *by_id]))
     )
-    failures = db.session.scalars(
-        sa.select(Event).where(Event.delivery_id.in_(by_id), Event.type == "delivery.failed")
+    told = db.session.scalars(
+        sa.select(Event).where(events.of_deliveries(by_id), Event.type != "delivery.sent")
+    )
+    receipts = db.session.scalars(
+        sa.select(StoredReceipt).where(StoredReceipt.delivery_id.in_(by_id))
     )
     past = [
         Moment(message.created_at, "accepted"),
         *(Moment(it.started_at, "attempt", by_id[it.delivery_id], it) for it in attempts),
         *(Moment(it.created_at, "action", by_id.get(it.resource_id), it) for it in actions),
-        *(Moment(it.created_at, "dead_letter", by_id[it.delivery_id], it) for it in failures),
+        *(Moment(it.received_at, "receipt", by_id[str(it.delivery_id)], it) for it in receipts),
+        *(Moment(it.created_at, "event", by_id[it.delivery_id], it) for it in told),
+        *(
+            Moment(it.delivery.created_at, "fell_back", it)
+            for it in rows
+            if it.delivery.fallback_for
+        ),
     ]
     coming = [Moment(row.next_try_at, "next_try", row) for row in rows if row.next_try_at]
+    coming += [Moment(at, "fallback_due", it) for it in rows if (at := it.delivery.fallback_due_at)]
     return [*sorted(past, key=lambda it: it.at), *sorted(coming, key=lambda it: it.at)]

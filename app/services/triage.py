@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 
 import sqlalchemy as sa
 
@@ -11,7 +12,7 @@ from app.channels.outcome import Outcome, Verdict
 from app.database import database_now, db
 from app.errors import Conflict
 from app.models import Delivery, Job, Status
-from app.services import audit, outbox, transitions, wakeups
+from app.services import audit, events, outbox, transitions, wakeups
 from app.services.actors import Actor, Permission, get_owned
 from app.services.deliveries import count_up_to, oldest_first
 from app.services.filters import DeliveryFilter
@@ -40,15 +41,18 @@ class Done:
 def _cancel(connection: sa.Connection, ids: Sequence[str], _at: datetime) -> None:
     outcome = Outcome(Verdict.FAIL, Cause.CANCELLED, "Cancelled before it was sent")
     leases = transitions.take_over(connection, ids)
-    transitions.record(connection, [(lease, outcome) for lease in leases])
+    recorded = transitions.record(connection, [(lease, outcome) for lease in leases])
+    events.announce_on_commit(recorded.values())
 
 
-DISMISS = Action("dismiss", "dismissed", Status.FAILED, transitions.set_dismissed)
+DISMISS = Action(
+    "dismiss", "dismissed", Status.FAILED, partial(transitions.set_dismissed, dismissed=True)
+)
 RESTORE = Action(
     "restore",
     "restored",
     Status.DISMISSED,
-    lambda connection, ids, _: transitions.set_dismissed(connection, ids, None),
+    partial(transitions.set_dismissed, dismissed=False),
 )
 CANCEL = Action("cancel", "cancelled", Status.PENDING, _cancel)
 SEND_NOW = Action(

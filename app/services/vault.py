@@ -32,16 +32,16 @@ def seal(destination: Destination[Any]) -> str:
 
 
 @lru_cache(maxsize=10_000)
-def unseal(secret_key: str, kind: str, sealed: str) -> Destination[Any]:
+def unseal(secret_key: str, adapter: str, sealed: str) -> Destination[Any]:
     shape: Any = Destination
     opened: Destination[Any] = msgspec.json.decode(
-        _cipher(secret_key).decrypt(sealed), type=shape[ADAPTERS[kind].config_type]
+        _cipher(secret_key).decrypt(sealed), type=shape[ADAPTERS[adapter].config_type]
     )
     return opened
 
 
 def destination_of(channel: Channel) -> Destination[Any]:
-    return unseal(current_settings().secret_key, channel.kind, channel.sealed)
+    return unseal(current_settings().secret_key, channel.adapter, channel.sealed)
 
 
 def check_secret_key() -> None:

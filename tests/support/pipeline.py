@@ -1,5 +1,6 @@
 """Real sweeper, worker and web processes, and a quicker way to make dead letters."""
 
+import asyncio
 import os
 import sys
 from pathlib import Path
@@ -7,9 +8,11 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from app.causes import Cause
+from app.channels.http import Http
 from app.channels.outcome import Outcome, Verdict
-from app.database import db, run_alone
-from app.services import transitions
+from app.database import db, hot_connection, run_alone
+from app.services import submits, transitions
+from app.settings import current_settings
 from tests.support.receiver import free_port
 from tests.support.waiting import wait_for
 from workers import web
@@ -81,6 +84,34 @@ def succeed(ids, provider_message_id=None):
 def _settle(ids, outcome):
     connection = db.session.connection()
     leases = transitions.take_over(connection, ids)
-    assert transitions.record(connection, [(lease, outcome) for lease in leases]) == len(ids)
+    assert set(transitions.record(connection, [(lease, outcome) for lease in leases])) == set(ids)
     db.session.commit()
     return ids
+
+
+def claim(ids):
+    """Lease deliveries as a worker would, up to the moment before it sends."""
+    execute("UPDATE jobs SET handed_at = now(), token = 't' WHERE delivery_id = ANY(:ids)", ids=ids)
+    with hot_connection() as connection:
+        return submits.prepare(connection, transitions.claim(connection, "t", ids))[0]
+
+
+def expire_leases():
+    execute("UPDATE jobs SET leased_at = leased_at - interval '1 hour'")
+
+
+def work(ids):
+    """One try at each of these, in this process, by the worker's own steps."""
+    settings = current_settings()
+    execute("UPDATE jobs SET handed_at = now(), token = 't' WHERE delivery_id = ANY(:ids)", ids=ids)
+
+    async def send(ready):
+        http = Http(settings)
+        done = [(each, await submits.submit(http, settings.secret_key, each)) for each in ready]
+        await http.close()
+        return done
+
+    with hot_connection() as connection:
+        ready, finished = submits.prepare(connection, transitions.claim(connection, "t", ids))
+        finished += asyncio.run(send(ready))
+        transitions.record(connection, [(each.lease, outcome) for each, outcome in finished])

@@ -9,6 +9,9 @@ from app.services.actors import cli_actor
 from tests.support.clients import PASSWORD
 from tests.support.pipeline import fail
 
+# Receipts are signed by providers; test_receipts.py tries forging them.
+_HAVE_THEIR_OWN_GUARD = ("static", "receipts.receive")
+
 
 class World:
     def __init__(self, api):
@@ -47,7 +50,7 @@ def routes(app, prefix, ids):
     """Method, path, and whether the path holds an id, for each route under the prefix."""
     found = []
     for rule in app.url_map.iter_rules():
-        if rule.rule.startswith(prefix) and not rule.endpoint.endswith("static"):
+        if rule.rule.startswith(prefix) and not rule.endpoint.endswith(_HAVE_THEIR_OWN_GUARD):
             choices = {
                 name: getattr(converter, "items", None) or [(ids | {"token": "unknown"})[name]]
                 for name, converter in rule._converters.items()

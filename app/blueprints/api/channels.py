@@ -3,8 +3,10 @@ from typing import Any
 from flask import Response, g
 
 from app.blueprints.api.wire import blueprint, body, fields, page_reply, query, reply
+from app.blueprints.urls import public_url
+from app.channels import ADAPTERS
 from app.models import Channel
-from app.services import channels, redaction, rehearsal, vault
+from app.services import channel_config, channels, receipts, redaction, rehearsal, vault
 
 
 @blueprint.post("/channels")
@@ -45,7 +47,7 @@ def rotate_secret(channel_id: str) -> Response:
 
 @blueprint.post("/channels/<id:channel_id>/test")
 def test_channel(channel_id: str) -> Response:
-    outcome = rehearsal.send_test(g.actor, channel_id)
+    outcome = rehearsal.send_test(g.actor, channel_id, body(rehearsal.Test))
     text = redaction.reply_text(outcome.reply) if outcome.reply else None
     result = fields(outcome, "cause error status_code duration_ms")
     return reply({"ok": outcome.cause is None, **result, "reply": text})
@@ -54,6 +56,10 @@ def test_channel(channel_id: str) -> Response:
 def _present(channel: Channel) -> dict[str, Any]:
     return fields(
         channel,
-        "id tenant_id name kind topics active paused locked retry_schedule max_in_flight "
-        "created_at",
-    ) | {"config": channels.public_config(channel)}
+        "id tenant_id name topics active paused locked retry_schedule max_in_flight "
+        "resend_unknown fallback_channel_id fallback_after_seconds fallback_only created_at",
+    ) | {
+        "kind": ADAPTERS[channel.adapter].kind,
+        "config": channel_config.public_config(channel),
+        "receipt_url": receipts.url_for_channel(channel, public_url()),
+    }

@@ -34,6 +34,7 @@ class Selection(Reasoned):
     to: Label | None = None
     q: Label | None = None
     all: bool = False
+    include_possible_duplicates: bool = False
 
     def filter(self, channel_id: str | None = None) -> DeliveryFilter:
         g.actor.require(Permission.REPLAY)
@@ -45,7 +46,7 @@ class Selection(Reasoned):
             where = replace(where, channel_id=channel.id)
         if not (where.narrows or self.all):
             raise Invalid('Give a filter, or "all": true to take everything.', field="all")
-        return where
+        return replace(where, include_possible_duplicates=self.include_possible_duplicates)
 
 
 class BulkRetry(Selection):
@@ -101,11 +102,13 @@ def _present(listed: deliveries.Listed) -> dict[str, Any]:
     return fields(
         listed.delivery,
         "id tenant_id message_id channel_id type status cause last_error attempts retry_count "
-        "retried_by retried_at provider_message_id sent_at created_at updated_at",
+        "retried_by retried_at provider_message_id sent_at fallback_due_at fallback_id "
+        "created_at updated_at",
     ) | {"next_attempt_at": listed.next_try_at, "payload_preview": listed.preview}
 
 
 def _present_attempt(attempt: Attempt) -> dict[str, Any]:
     return fields(
-        attempt, "number retry_count started_at outcome cause error status_code duration_ms"
+        attempt,
+        "number retry_count started_at recovery outcome cause error status_code duration_ms",
     ) | {"reply": redaction.reply_text(attempt.reply) if attempt.reply else None}

@@ -6,7 +6,7 @@ from flask import Response, g
 
 from app.blueprints.api.wire import blueprint, body, fields, header, page_reply, query, reply
 from app.models import Delivery, Message
-from app.services import ingest, messages, redaction
+from app.services import cascade, ingest, messages, redaction
 from app.services.actors import Permission
 from app.services.incoming import NewBatch, NewMessage
 from app.services.keys import Sender
@@ -58,11 +58,16 @@ def get_message(message_id: str) -> Response:
     )
 
 
+@blueprint.post("/messages/<id:message_id>/ack")
+def acknowledge(message_id: str) -> Response:
+    return reply(fields(cascade.acknowledge(g.actor, message_id), "id acknowledged_at"))
+
+
 def _present(message: Message, deliveries: Sequence[Delivery]) -> dict[str, Any]:
     return fields(
         message,
         "id tenant_id source_id type severity correlation_id dedupe_key dedupe_count "
-        "idempotency_key expires_at created_at",
+        "idempotency_key expires_at acknowledged_at created_at",
     ) | {
         "to": message.recipient,
         "channels": message.named_channels,

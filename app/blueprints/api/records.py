@@ -15,6 +15,6 @@ def list_audit() -> Response:
 @blueprint.get("/events")
 def list_events() -> Response:
     filters, paging = query("type", "delivery_id")
-    names = "id tenant_id type delivery_id retry_count correlation_id created_at"
+    names = "id tenant_id type delivery_id retry_count status cause correlation_id created_at"
     page = events.list_events(g.actor, paging, **filters)
     return page_reply(page, lambda event: fields(event, names))

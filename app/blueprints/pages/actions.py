@@ -8,14 +8,16 @@ from flask.typing import ResponseReturnValue
 from wtforms import FloatField, StringField
 from wtforms.validators import Length, NumberRange, Optional, Regexp
 
-from app.blueprints.forms import Form, trimmed
+from app.blueprints.forms import Form
 from app.blueprints.pages.access import go_to, needs, page_url, wants_fragment
 from app.blueprints.pages.formatting import counted, skips_text
-from app.blueprints.pages.listing import delivery_filter, url_filters
-from app.errors import Conflict
+from app.blueprints.pages.listing import argument, delivery_filter, url_filters
+from app.database import database_now
+from app.errors import Conflict, Invalid
+from app.models import Status
 from app.services import channels, deliveries, replay, runs, tenants, triage
 from app.services.actors import Permission
-from app.services.filters import DeliveryFilter
+from app.services.filters import FILTER_NAMES, DeliveryFilter
 from app.times import iso, parse_time
 from app.validation import ONE_LINE
 
@@ -37,7 +39,7 @@ class ConfirmForm(PaceForm):
     reason = StringField(
         "Reason",
         [Optional(), Length(max=1000), Regexp(ONE_LINE, message="Write one line of text.")],
-        filters=[trimmed],
+        filters=[lambda text: " ".join((text or "").split()) or None],
         description="Optional. It goes in the audit log and on each delivery's timeline.",
     )
 
@@ -46,7 +48,9 @@ class ConfirmForm(PaceForm):
 @needs(Permission.REPLAY)
 def on_one(delivery_id: str, action: str) -> ResponseReturnValue:
     form = ConfirmForm()
-    reason = form.reason.data if form.is_valid_post() else None
+    if not form.is_valid_post():
+        raise Invalid(f"Reason: {' '.join(form.reason.errors)}")
+    reason = form.reason.data
     try:
         if action == "replay":
             replay.replay_one(g.actor, delivery_id, reason)
@@ -73,7 +77,14 @@ def row(delivery_id: str, problem: str | None = None) -> str:
 @blueprint.route(f"/{_ACTION}", methods=["GET", "POST"])
 @needs(Permission.REPLAY)
 def on_many(action: str) -> ResponseReturnValue:
-    where, form = delivery_filter().until_now(), ConfirmForm()
+    # What is confirmed is what was counted: nothing that has arrived since.
+    as_of = parse_time(argument("as_of") or iso(database_now()), "as_of")
+    where, form = delivery_filter(), ConfirmForm()
+    if action in ("replay", "dismiss"):
+        where = replace(where, until=min(where.until or as_of, as_of))
+    where = replace(
+        where, as_of=as_of, include_possible_duplicates=request.args.get("duplicates") == "yes"
+    )
     if "ticked" in request.args and not where.ids:
         flash("Tick at least one delivery first.", "warning")
         return go_to("deliveries.index", **url_filters())
@@ -102,8 +113,8 @@ def _confirmation(action: str, where: DeliveryFilter, form: Form) -> ResponseRet
     else:
         count = triage.count_matching(g.actor, triage.ACTIONS[action], where)
         forecast = replay.Forecast(count, Counter())
-    # Times are pinned, so that what is confirmed is what was counted.
-    pinned = {name: iso(at) for name, at in (("from", where.since), ("to", where.until)) if at}
+    times = {"from": where.since, "to": where.until, "as_of": where.as_of}
+    pinned = {name: iso(at) for name, at in times.items() if at}
     return form.page(
         "deliveries/confirm.html",
         action=action,
@@ -112,7 +123,12 @@ def _confirmation(action: str, where: DeliveryFilter, form: Form) -> ResponseRet
         tenant=where.tenant_id and tenants.find_tenant(g.actor, where.tenant_id),
         channel=where.channel_id and channels.get_channel(g.actor, where.channel_id),
         filters=url_filters(),
-        target=page_url("actions.on_many", action=action, id=where.ids, **url_filters() | pinned),
+        target=page_url(
+            "actions.on_many",
+            action=action,
+            id=where.ids,
+            **url_filters((*FILTER_NAMES, "duplicates")) | pinned,
+        ),
     )
 
 
@@ -121,6 +137,9 @@ def _triage(
 ) -> ResponseReturnValue:
     done = triage.apply_to_matching(g.actor, action, where, reason)
     notice = f"{counted(done.count, 'delivery')} {action.done}."
+    if action.applies_to is Status.PENDING:
+        under_way = deliveries.count_up_to(g.actor, replace(where, status=Status.SENDING))
+        notice += f" {under_way:,} under way, and so left alone." if under_way else ""
     if action is triage.DISMISS and done.count:
         session["undo"] = {"notice": notice, "at": iso(done.at)}
     else:

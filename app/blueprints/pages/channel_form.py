@@ -1,8 +1,9 @@
 """A channel's form, built from its adapter's config type."""
 
 import re
+from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, get_origin
 
 import msgspec
 from msgspec import inspect
@@ -19,11 +20,15 @@ from wtforms.validators import InputRequired, NumberRange
 
 from app.blueprints.forms import Form, name_field, trimmed
 from app.channels import ADAPTERS
+from app.channels.contract import Adapter
 from app.errors import Invalid
 from app.models import Channel
-from app.services import channels, vault
+from app.services import channel_config, channels, vault
+from app.services.actors import Actor
+from app.services.cascade import DEFAULT_DELAY_SECONDS
 from app.services.retries import DEFAULT_SCHEDULE
 
+_PLAIN_FIELDS = ("name", "max_in_flight", "fallback_channel_id", "fallback_only", "resend_unknown")
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _WAIT = re.compile(
     r"(\d{1,9}(?:\.\d{1,9})?) ?"
@@ -41,7 +46,7 @@ def schedule_text(schedule: list[float] | tuple[float, ...]) -> str:
 
 
 class ChannelForm(Form):
-    kind: str
+    adapter: Adapter[Any]
 
     name = name_field()
     topics = TextAreaField(
@@ -62,72 +67,110 @@ class ChannelForm(Form):
         default=channels.DEFAULT_MAX_IN_FLIGHT,
     )
 
+    fallback_channel_id = SelectField(
+        "Fallback channel",
+        filters=[trimmed],
+        validate_choice=False,
+        description="Gets the message when a delivery here becomes a dead letter, or is not "
+        "confirmed in time.",
+    )
+    fallback_after_seconds = StringField(
+        "Wait for a receipt or acknowledgement",
+        default=schedule_text([DEFAULT_DELAY_SECONDS]),
+        description="Such as 2h or 5d. Leave it empty for only dead letters to fall back.",
+    )
+    fallback_only = BooleanField("This channel is only a fallback, and gets nothing directly")
+    resend_unknown = BooleanField(
+        "Send again when the outcome is unknown",
+        description="The recipient may then get it twice. Otherwise it becomes a dead letter.",
+    )
+
     @property
     def config_fields(self) -> list[Field]:
         return [field for field in self if field.name.startswith(("config_", "clear_"))]
 
     def values(self) -> dict[str, Any]:
         """As the API would take them."""
-        return {
-            "name": self.name.data,
-            "kind": self.kind,
+        delay = self._waits(self.fallback_after_seconds)
+        return {name: self[name].data for name in _PLAIN_FIELDS} | {
+            "kind": self.adapter.kind,
             "config": self._config(),
-            "topics": [topic for topic in map(trimmed, self._lines(self.topics)) if topic],
-            "retry_schedule": self._schedule(),
-            "max_in_flight": self.max_in_flight.data,
+            "topics": [
+                it.strip()
+                for line in self._lines(self.topics)
+                for it in line.split(",")
+                if it.strip()
+            ],
+            "retry_schedule": self._waits(self.retry_schedule),
+            "fallback_after_seconds": sum(delay) if delay else None,
         }
 
     def _config(self) -> dict[str, Any]:
         """A blank secret field is left out, and so keeps its value."""
-        adapter, config = ADAPTERS[self.kind], {}
-        for spec in msgspec.structs.fields(adapter.config_type):
-            field = self[f"config_{spec.name}"]
-            value = self._pairs(field) if isinstance(field, TextAreaField) else field.data
-            cleared = self.data.get(f"clear_{spec.name}")
-            if value or cleared or spec.name not in adapter.secret_fields():
-                config[spec.name] = value
+        provider = self.adapter.name.partition("/")[2]
+        config: dict[str, Any] = {"provider": provider} if provider else {}
+        for spec in msgspec.structs.fields(self.adapter.config_type):
+            field = self[f"config_{spec.encode_name}"]
+            read = {dict: self._pairs, list: self._lines}.get(get_origin(spec.type.__origin__))
+            value = read(field) if read else field.data
+            if spec.name not in self.adapter.secret_fields():
+                config[spec.encode_name] = spec.default if value is None else value
+            elif value or self.data.get(f"clear_{spec.name}"):
+                config[spec.encode_name] = value
         return config
 
     def _pairs(self, field: Field) -> dict[str, str]:
-        pairs = [line.partition(":") for line in self._lines(field) if line.strip()]
+        pairs = [line.partition(":") for line in self._lines(field)]
         if not all(colon for _, colon, _ in pairs):
             raise Invalid("Write each line as Name: value.", field=field.name)
         return {name.strip(): value.strip() for name, _, value in pairs}
 
-    def _schedule(self) -> list[float]:
-        text = self.retry_schedule.data or ""
+    def _waits(self, field: Field) -> list[float]:
+        text = field.data or ""
         if _WAIT.sub("", text).strip(" ,;"):
-            raise Invalid("Write waits such as 30s, 5m, 2h or 1d.", field="retry_schedule")
+            raise Invalid("Write waits such as 30s, 5m, 2h or 1d.", field=field.name)
         return [float(n) * _UNITS["".join(unit).lower() or "s"] for n, *unit in _WAIT.findall(text)]
 
     @staticmethod
     def _lines(field: Field) -> list[str]:
-        return str(field.data or "").splitlines()
+        return [line.strip() for line in str(field.data or "").splitlines() if line.strip()]
 
 
-def form_for(kind: str, channel: Channel | None = None) -> ChannelForm:
+def form_for(actor: Actor, adapter: Adapter[Any], channel: Channel | None = None) -> ChannelForm:
+    form_class = _form_class(adapter.name, editing=channel is not None)
     if channel is None:
-        return _form_class(kind, editing=False)(topics="*")
-    form = _form_class(kind, editing=True)(
-        name=channel.name,
-        topics="\n".join(channel.topics),
-        retry_schedule=schedule_text(channel.retry_schedule),
-        max_in_flight=channel.max_in_flight,
-        **{f"config_{name}": value for name, value in channels.public_config(channel).items()},
-    )
-    config = vault.destination_of(channel).config
-    for name in ADAPTERS[kind].secret_fields():
-        if f"clear_{name}" in form and not getattr(config, name):
-            del form[f"clear_{name}"]
+        form = form_class(topics="" if adapter.costs_money else "*")
+    else:
+        form = form_class(**_stored_values(channel))
+        config = vault.destination_of(channel).config
+        for name in adapter.secret_fields():
+            if f"clear_{name}" in form and not getattr(config, name):
+                del form[f"clear_{name}"]
+        actor = replace(actor, tenant_id=channel.tenant_id)
+    others = [
+        it for it in channels.channel_names(actor).items() if not channel or it[0] != channel.id
+    ]
+    form.fallback_channel_id.choices = [("", "None"), *others]
     return form
 
 
+def _stored_values(channel: Channel) -> dict[str, Any]:
+    delay = channel.fallback_after_seconds
+    values = {name: getattr(channel, name) for name in _PLAIN_FIELDS} | {
+        "topics": channel.topics,
+        "retry_schedule": schedule_text(channel.retry_schedule),
+        "fallback_after_seconds": schedule_text([] if delay is None else [delay]),
+        **{f"config_{name}": it for name, it in channel_config.public_config(channel).items()},
+    }
+    return {name: "\n".join(it) if isinstance(it, list) else it for name, it in values.items()}
+
+
 @cache
-def _form_class(kind: str, editing: bool) -> type[ChannelForm]:
-    adapter = ADAPTERS[kind]
+def _form_class(adapter_name: str, editing: bool) -> type[ChannelForm]:
+    adapter = ADAPTERS[adapter_name]
     struct, fields = inspect.type_info(adapter.config_type), {}
     assert isinstance(struct, inspect.StructType)
-    for spec in struct.fields:
+    for spec in sorted(struct.fields, key=lambda spec: not spec.required):
         secret = spec.name in adapter.secret_fields()
         assert isinstance(spec.type, inspect.Metadata), "Config fields need a title."
         about = spec.type.extra_json_schema or {}
@@ -137,12 +180,12 @@ def _form_class(kind: str, editing: bool) -> type[ChannelForm]:
         required = spec.required and not (secret and editing)
         options = {"label": about["title"], "description": description.strip()}
         options["validators"] = [InputRequired()] * required
-        fields[f"config_{spec.name}"] = _field(spec, spec.type.type, secret, options)
+        fields[f"config_{spec.encode_name}"] = _field(spec, spec.type.type, secret, options)
         if secret and editing and not spec.required:
             fields[f"clear_{spec.name}"] = BooleanField(
                 f"Remove the stored {about['title'].lower()}"
             )
-    return type(f"{adapter.label}Form", (ChannelForm,), {"kind": kind, **fields})
+    return type("AdapterForm", (ChannelForm,), {"adapter": adapter, **fields})
 
 
 def _field(
@@ -153,10 +196,9 @@ def _field(
     match shape:
         case inspect.DictType():
             return TextAreaField(**options, render_kw={"rows": 2, "placeholder": "Name: value"})
-        case inspect.LiteralType():
-            return SelectField(**options, choices=[(value, str(value)) for value in shape.values])
-        case inspect.BoolType():
-            return BooleanField(**options)
+        case inspect.ListType():
+            default = "\n".join(spec.default_factory())
+            return TextAreaField(**options, default=default, render_kw={"rows": 2})
     if secret:
         return PasswordField(**options, filters=[trimmed], render_kw={"autocomplete": "off"})
     return StringField(**options, filters=[trimmed])

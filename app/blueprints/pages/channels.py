@@ -10,9 +10,10 @@ from app.blueprints.pages.access import go_to, needs
 from app.blueprints.pages.channel_form import form_for, schedule_text
 from app.blueprints.pages.formatting import viewer_zone
 from app.blueprints.pages.listing import argument, list_page, paging, tenant_actor
+from app.blueprints.urls import public_url
 from app.channels import ADAPTERS
 from app.models import Channel
-from app.services import channels, health, rehearsal, replay, vault
+from app.services import channel_config, channels, health, receipts, rehearsal, replay, vault
 from app.services.actors import Permission
 from app.services.filters import DeliveryFilter
 from app.validation import convert
@@ -52,7 +53,7 @@ def create() -> ResponseReturnValue:
     if actor.tenant_id is None:
         flash("Choose the tenant whose channel this is to be.")
         return go_to("tenants.index")
-    form = form_for(kind)
+    form = form_for(actor, ADAPTERS[kind])
     if form.is_valid_post():
         with form.showing_refusals():
             channel = channels.create_channel(actor, convert(form.values(), channels.NewChannel))
@@ -75,11 +76,11 @@ def show(channel_id: str) -> str:
 @needs(Permission.MANAGE_CHANNELS)
 def edit(channel_id: str) -> ResponseReturnValue:
     channel = channels.channel_to_change(g.actor, channel_id, lock=False)
-    form = form_for(channel.kind, channel)
+    form = form_for(g.actor, ADAPTERS[channel.adapter], channel)
     if form.is_valid_post():
         with form.showing_refusals():
             return _update(channel_id, form.values(), "Saved.")
-    return form.page("channels/form.html", adapter=ADAPTERS[channel.kind], channel=channel)
+    return form.page("channels/form.html", adapter=ADAPTERS[channel.adapter], channel=channel)
 
 
 @blueprint.post(f"/<id:channel_id>/<any({', '.join(_SWITCHES)}):switch>")
@@ -92,7 +93,9 @@ def flip(channel_id: str, switch: str) -> ResponseReturnValue:
 @blueprint.post("/<id:channel_id>/test")
 @needs(Permission.MANAGE_CHANNELS)
 def test(channel_id: str) -> str:
-    outcome = rehearsal.send_test(g.actor, channel_id)
+    phone = request.form.get("phone", "").strip()
+    asked = convert({"to": {"phone": phone} if phone else None}, rehearsal.Test)
+    outcome = rehearsal.send_test(g.actor, channel_id, asked)
     return _channel_page(channels.get_channel(g.actor, channel_id), test=outcome)
 
 
@@ -136,9 +139,12 @@ def _channel_page(channel: Channel, **context: Any) -> str:
     return render_template(
         "channels/show.html",
         channel=channel,
-        adapter=ADAPTERS[channel.kind],
-        settings=[] if channel.deleted_at else channels.described_config(channel),
+        adapter=ADAPTERS[channel.adapter],
+        settings=[] if channel.deleted_at else channel_config.described_config(g.actor, channel),
         schedule=schedule_text(channel.retry_schedule),
+        receipt_url=receipts.url_for_channel(channel, public_url()),
+        fallback=channel.fallback_channel_id
+        and channels.get_channel(g.actor, channel.fallback_channel_id),
         editable=channels.may_change(g.actor, channel),
         bars=bars,
         in_period=sum((bar.counts for bar in bars), Counter()),

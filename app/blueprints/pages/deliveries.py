@@ -9,7 +9,7 @@ from flask.typing import ResponseReturnValue
 
 from app.blueprints.pages.access import needs
 from app.blueprints.pages.listing import delivery_filter, list_page, paging, url_filters
-from app.services import deliveries, export, messages, rehearsal, sources
+from app.services import deliveries, export, messages, rehearsal, replay, sources
 from app.services.actors import Permission
 from app.services.filters import DeliveryFilter
 from app.services.timeline import timeline
@@ -46,7 +46,7 @@ def show(delivery_id: str) -> str:
 def reveal(delivery_id: str) -> str:
     row = deliveries.get_delivery(g.actor, delivery_id)
     message = messages.reveal_message(g.actor, row.delivery.message_id)
-    curl = None if row.channel.deleted_at else rehearsal.as_curl(row.channel, message, delivery_id)
+    curl = rehearsal.as_curl(row.channel, message, row.delivery)
     return _delivery_page(row, revealed=True, curl=curl)
 
 
@@ -57,6 +57,7 @@ def _delivery_page(row: deliveries.Listed, **context: Any) -> str:
         row=row,
         message=message,
         source=sources.source_names(g.actor, [message.source_id]).get(message.source_id),
+        may_have_arrived=replay.may_have_arrived(row.delivery),
         moments=timeline(message, [row]),
         **context,
     )

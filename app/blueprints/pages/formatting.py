@@ -20,6 +20,7 @@ from app.times import iso
 _SKIP_REASONS = {
     "channel_inactive": "on an inactive channel",
     "expired": "expired",
+    "possible_duplicate": "that may have arrived already",
     "not_failed": "no longer failed",
     "filtered_out": "outside the filter",
     "cancelled": "left when the replay was cancelled",

@@ -52,6 +52,7 @@ def _message_page(message: Message, revealed: bool = False) -> str:
     page = deliveries.list_deliveries(g.actor, where, Paging(MAX_DELIVERIES))
     # Another message may have this one's id as its correlation id.
     rows = [row for row in page.items if row.delivery.message_id == message.id]
+    reached = {row.channel.id for row in rows}  # A fallback is skipped at first, then reached.
     return render_template(
         "messages/show.html",
         message=message,
@@ -59,7 +60,9 @@ def _message_page(message: Message, revealed: bool = False) -> str:
         tenant=tenants.find_tenant(g.actor, message.tenant_id),
         rows=rows,
         has_more=page.next_cursor is not None,
-        skipped=messages.skipped_channels(message),
+        skipped=[
+            pair for pair in messages.skipped_channels(message) if pair[0].channel_id not in reached
+        ],
         moments=timeline(message, rows),
         revealed=revealed,
     )

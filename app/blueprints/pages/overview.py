@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from flask import Blueprint, g, render_template, request
+from flask import Blueprint, render_template, request
 
 from app.blueprints.pages.access import needs
 from app.blueprints.pages.formatting import viewer_zone
@@ -34,5 +34,5 @@ def show() -> str:
         totals=sum(counts.values(), Counter()),
         waiting_since=health.longest_waiting_since(actor),
         channels=health.worst_first(counts),
-        runs=runs.list_runs(g.actor, Paging(5), unended=True).items,
+        runs=runs.list_runs(actor, Paging(5), unended=True).items,
     )

@@ -18,7 +18,11 @@ MAX_CHANNELS = 50
 @blueprint.get("")
 @needs(Permission.READ)
 def index() -> str:
-    return render_template("replays/index.html", page=runs.list_runs(g.actor, paging()))
+    page = runs.list_runs(g.actor, paging())
+    largest = {run.channels[0].channel_id for run in page.items if run.channels}
+    return render_template(
+        "replays/index.html", page=page, channels=channels.channels_by_id(largest)
+    )
 
 
 @blueprint.get("/<id:run_id>")

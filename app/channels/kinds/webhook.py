@@ -10,7 +10,7 @@ from msgspec import Meta
 from app.causes import Cause
 from app.channels.contract import SECRET, Adapter, Destination, Outgoing
 from app.channels.fields import check_headers
-from app.channels.http import Http, Request
+from app.channels.http import Reply
 from app.channels.outcome import Outcome, Verdict
 from app.channels.signing import signature_headers
 from app.validation import ONE_LINE, Input
@@ -55,7 +55,7 @@ class _Body(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 class Webhook(Adapter[WebhookConfig]):
-    kind = "webhook"
+    name = "webhook"
     label = "Webhook"
     config_type = WebhookConfig
     signs = True
@@ -63,8 +63,8 @@ class Webhook(Adapter[WebhookConfig]):
     def url(self, config: WebhookConfig) -> str:
         return config.url
 
-    def request(self, destination: Destination[WebhookConfig], message: Outgoing) -> Request:
-        body = msgspec.json.encode(
+    def body(self, config: WebhookConfig, message: Outgoing) -> bytes:
+        return msgspec.json.encode(
             _Body(
                 type=message.type,
                 timestamp=message.created_at,
@@ -79,19 +79,19 @@ class Webhook(Adapter[WebhookConfig]):
                 expires_at=message.expires_at,
             )
         )
-        headers = {
+
+    def headers(
+        self, destination: Destination[WebhookConfig], message: Outgoing, body: bytes
+    ) -> dict[str, str]:
+        return {
             "Content-Type": "application/json",
             **destination.config.headers,
             **signature_headers(
                 destination.signing_keys, message.delivery_id, int(time.time()), body
             ),
         }
-        return Request(destination.config.url, headers, body)
 
-    async def send(
-        self, http: Http, destination: Destination[WebhookConfig], message: Outgoing
-    ) -> Outcome:
-        reply = await http.post(self.request(destination, message))
+    def interpret(self, reply: Reply) -> Outcome:
         if reply.ok:
             return Outcome(Verdict.SENT, status_code=reply.status, reply=reply.body)
         return reply.failure(*_classify(reply.status))
@@ -108,3 +108,6 @@ def _classify(status: int) -> tuple[Verdict, Cause]:
         return Verdict.RETRY, Cause.RATE_LIMITED
     by_class = {3: Cause.REDIRECT, 4: Cause.HTTP_4XX}
     return Verdict.RETRY, by_class.get(status // 100, Cause.HTTP_5XX)
+
+
+adapter = Webhook()

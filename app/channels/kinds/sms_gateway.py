@@ -1,0 +1,72 @@
+"""SMS through any gateway that speaks Restante's own small protocol."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from app.causes import Cause
+from app.channels.contract import ALWAYS, SECRET, Destination, Outgoing
+from app.channels.http import Reply
+from app.channels.outcome import Outcome
+from app.channels.phones import Credential, PhoneAdapter, PhoneConfig, bearer_json, json_body
+from app.channels.receipts import Callback, Receipt, Report, require_match
+from app.errors import Invalid
+from app.validation import Label, Line, decode
+
+
+class GatewayConfig(PhoneConfig, tag_field="provider", tag="gateway"):
+    url: Annotated[Line, Meta(title="URL", description="Must drop a repeated client_ref.")]
+    token: Annotated[
+        Credential,
+        Meta(
+            title="Token", description="Sent to the gateway, and by it with receipts.", extra=SECRET
+        ),
+    ]
+
+
+class _Receipt(msgspec.Struct):
+    status: Literal["sent", "delivered", "failed"]
+    client_ref: Label | None = None
+    message_id: Label | int | None = None
+    error: Line | None = None
+    opted_out: bool = False
+
+
+class Gateway(PhoneAdapter[GatewayConfig]):
+    name = "sms/gateway"
+    label = "SMS: gateway"
+    config_type = GatewayConfig
+    dedupe_seconds = ALWAYS
+
+    def url(self, config: GatewayConfig) -> str:
+        return config.url
+
+    def body(self, config: GatewayConfig, message: Outgoing) -> bytes:
+        to, text = self.recipient(config, message), self.text(message, 1600)
+        return json_body(to=to, text=text, client_ref=message.reference)
+
+    def headers(
+        self, destination: Destination[GatewayConfig], message: Outgoing, body: bytes
+    ) -> dict[str, str]:
+        return bearer_json(destination.config.token)
+
+    def interpret(self, reply: Reply) -> Outcome:
+        if reply.ok:
+            return self.accepted(reply, "message_id")
+        return self.refused(reply, Cause.OPTED_OUT if reply.status == 410 else None)
+
+    def takes_receipts(self, config: GatewayConfig) -> bool:
+        return True
+
+    def receipts(self, config: GatewayConfig, callback: Callback) -> list[Receipt]:
+        require_match(callback.headers.get("authorization", ""), f"Bearer {config.token}")
+        given = decode(callback.body, _Receipt)
+        if given.client_ref is None and given.message_id is None:
+            raise Invalid("Give client_ref, message_id or both.", field="client_ref")
+        report = Report.ACCEPTED if given.status == "sent" else Report(given.status)
+        id = None if given.message_id is None else str(given.message_id)
+        return [Receipt(report, given.client_ref, id, given.error, given.opted_out)]
+
+
+adapter = Gateway()

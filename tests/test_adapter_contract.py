@@ -2,15 +2,24 @@
 
 import base64
 import html
+import json
 import re
 
 import pytest
 
 from app.channels import ADAPTERS
-from app.channels.phones import e164
+from app.channels.phones import e164, tidied
 from app.database import db, run_alone
 from tests.support.pipeline import count, work
-from tests.support.providers import PHONE, PROVIDERS, SECRET, Provider, WhatsApp, text_to
+from tests.support.providers import (
+    PHONE,
+    PROVIDERS,
+    SECRET,
+    Provider,
+    WhatsApp,
+    accept_then,
+    text_to,
+)
 from tests.support.receiver import Answer, free_port
 
 
@@ -58,7 +67,6 @@ def test_it_sends_and_users_text_stays_text(acme, fake):
         (400, "failed", "rejected"),
         (401, "pending", "unauthorized"),
         (429, "pending", "rate_limited"),
-        (503, "pending", "http_5xx"),
     ],
 )
 def test_it_tells_a_refusal_from_a_reason_to_retry(acme, fake, status, becomes, cause):
@@ -135,6 +143,24 @@ def test_it_stores_the_providers_id_and_cuts_long_text_between_characters(acme, 
     assert re.fullmatch("Hi\n😀{700,2046}[.]{3}", text.text)
 
 
+@pytest.mark.parametrize("status", [409, 500, 502, 503, 504])
+def test_an_error_that_may_hide_an_acceptance_never_leads_to_a_second_text(acme, provider, status):
+    provider.channel(acme, retry_schedule=[])
+    provider.script.append(accept_then(status))
+    id = tried(acme)["id"]
+    acme.post("/deliveries/retry", {"all": True})
+    work([id])
+    assert len(provider.texts) == 1
+    assert acme.delivery(id)["cause"] == (None if provider.dedupes else "outcome_unknown")
+
+
+def test_it_finds_the_providers_id_in_a_long_reply(acme, provider):
+    provider.channel(acme)
+    reply = {"echo": "é" * 1600} | provider.accepted("SM1")
+    provider.script.append(Answer(200, json.dumps(reply).encode()))
+    assert tried(acme)["provider_message_id"] == "SM1"
+
+
 def test_an_accepted_submit_counts_as_sent_even_if_the_reply_cannot_be_read(acme, provider):
     provider.channel(acme)
     provider.script.append(Answer(200, b"OK"))
@@ -191,6 +217,21 @@ def test_a_number_without_a_country_is_never_guessed_at(acme, provider):
 )
 def test_usual_spellings_of_a_number_are_normalised(spelling):
     assert e164(spelling, None) == e164(spelling, "US") == "+442079460958"
+
+
+@pytest.mark.parametrize(
+    ("spelling", "region", "number"),
+    [
+        ("4915123456789", "DE", "+4915123456789"),
+        ("1701234567", "DE", "+491701234567"),
+        ("447911123456", "DE", None),
+        ("1 415 555 0100", "US", PHONE),
+        ("0011 65 6123 4567", "AU", "+6561234567"),
+        ("001 65 9123 4567", "HK", "+6591234567"),
+    ],
+)
+def test_a_number_is_never_read_as_another(spelling, region, number):
+    assert e164(tidied(spelling), region) == number
 
 
 @pytest.mark.parametrize("phone", ["", "call me", "+1 415", "+1 800 FLOWERS", "+1415555010099"])

@@ -92,9 +92,15 @@ def test_a_dead_letter_triggers_it_at_once_and_replays_do_not_again(app, acme, c
     assert (acme.delivery(id)["fallback_due_at"], fallbacks_after(days=9)) == (None, 1)
 
 
-def test_a_dead_letter_that_may_have_been_sent_waits_out_the_delay(acme, channel, sms):
-    sms.script.append(accept_then(500))
+@pytest.mark.parametrize("delay", [5 * 86400, None])
+def test_a_dead_letter_that_may_have_been_sent_waits_out_the_delay(acme, channel, sms, delay):
+    acme.patch(
+        f"/channels/{channel['id']}", {"retry_schedule": [0], "fallback_after_seconds": delay}
+    )
+    sms.script += [accept_then(500)] * 2
     work([id := text_to(acme)])
+    execute("UPDATE deliveries SET doubt_since = doubt_since - interval '3 days'")
+    work([id])
     assert acme.delivery(id)["status"] == "failed"
     assert [fallbacks_after(days=4.9), fallbacks_after(days=0.2)] == [0, 1]
 
@@ -109,6 +115,49 @@ def test_some_dead_letters_never_fall_back(app, acme, channel, sms, why):
     if why == "opted out by receipt":
         sms.report(app, channel, sms.texts[0], "opted_out")
     assert (acme.delivery(id)["status"], fallbacks_after(days=9)) == ("failed", 0)
+
+
+@pytest.mark.parametrize("receipt", ["sent", "failed"])
+def test_a_late_receipt_does_not_make_a_cancelled_delivery_fall_back(
+    app, acme, channel, sms, receipt
+):
+    acme.patch(f"/channels/{channel['id']}", {"retry_schedule": [600]})
+    sms.script.append(accept_then(500))
+    work([id := text_to(acme)])
+    acme.post(f"/deliveries/{id}/cancel")
+    sms.report(app, channel, sms.texts[0], receipt)
+    assert fallbacks_after(days=9) == 0
+
+
+@pytest.fixture
+def chain(acme, channel, receiver):
+    """SMS, then WhatsApp, then a webhook."""
+    last = acme.channel(receiver.url(), fallback_only=True)
+    acme.patch(f"/channels/{channel['fallback_channel_id']}", {"fallback_channel_id": last["id"]})
+    return channel
+
+
+@pytest.mark.parametrize("fallback_is", ["pending", "sent"])
+def test_a_late_proof_of_delivery_stops_the_rest_of_a_cascade(
+    app, acme, chain, sms, whatsapp, fallback_is
+):
+    work([text_to(acme)])
+    fallbacks_after(days=9)
+    work(acme.ids(status="pending") if fallback_is == "sent" else [])
+    sms.report(app, chain, sms.texts[0], "delivered")
+    work(acme.ids(status="pending"))
+    assert (fallbacks_after(days=9), len(whatsapp.texts)) == (1, fallback_is == "sent")
+
+
+def test_bulk_replay_skips_a_whole_chain_whose_last_link_was_sent(acme, chain, sms, whatsapp):
+    sms.script.append(Answer(400))
+    whatsapp.script.append(Answer(400))
+    text_to(acme)
+    for _ in range(3):
+        work(acme.ids(status="pending"))
+        fire_due()
+    result = acme.post("/deliveries/retry", {"all": True})
+    assert (result["replayed"], result["skipped"], len(acme.ids(status="sent"))) == (0, 2, 1)
 
 
 def test_where_both_failed_a_bulk_replay_sends_only_one(acme, channel, sms, whatsapp):

@@ -1,5 +1,6 @@
 """Receipts: repeated, out of order, early, late and forged."""
 
+import hmac
 import itertools
 from dataclasses import replace
 
@@ -8,8 +9,7 @@ import pytest
 from app.channels.outcome import Outcome, Verdict
 from app.database import hot_connection
 from app.services import receipts, transitions
-from app.services.recovery import recover
-from tests.support.pipeline import claim, count, execute, expire_leases, work
+from tests.support.pipeline import claim, count, execute, work
 from tests.support.providers import (
     PROVIDERS,
     SECRET,
@@ -22,6 +22,7 @@ from tests.support.providers import (
     event_types,
     text_to,
 )
+from tests.support.receiver import Answer
 
 
 @pytest.fixture(params=PROVIDERS)
@@ -136,15 +137,50 @@ def test_an_early_receipt_with_only_the_providers_id_waits_for_its_delivery(app,
     assert acme.delivery(id)["status"] == "delivered"
 
 
-def test_a_receipt_shows_recovery_that_the_provider_has_the_message(app, acme, receiver):
+def test_an_early_receipt_stands_even_if_the_submit_then_seems_to_fail(app, acme, provider):
+    channel = provider.channel(acme, resend_unknown=True)
+
+    def report_then_fail(accept):
+        accept()
+        provider.report(app, channel, provider.texts[0], "sent")
+        return Answer(504)
+
+    provider.script.append(report_then_fail)
+    id = sent(acme)
+    assert (acme.delivery(id)["status"], event_types(acme, id)) == ("sent", ["sent"])
+
+
+def test_the_failure_of_a_first_copy_does_not_fail_its_resend(app, acme, receiver):
     twilio = Twilio(receiver)
-    channel, id = twilio.channel(acme), text_to(acme)
-    claim([id])
-    text = Text("SM1", "+1", "", f"{id}-0", f"{channel['receipt_url']}?ref={id}-0")
-    twilio.report(app, channel, text, "sent")
-    expire_leases()
-    assert recover() == {"marked_sent": 1}
-    assert (acme.delivery(id)["provider_message_id"], twilio.submits) == ("SM1", [])
+    channel = twilio.channel(acme, resend_unknown=True)
+
+    def report_the_first(accept):
+        twilio.report(app, channel, twilio.texts[0], "failed")
+        return accept()
+
+    twilio.script += [accept_then(500), report_the_first]
+    work([id := sent(acme)])
+    execute("UPDATE receipts SET try_at = now()")
+    receipts.retry_unmatched()
+    assert (acme.delivery(id)["status"], count("receipts", "try_at IS NULL")) == ("sent", 1)
+
+
+def test_channels_on_one_whatsapp_number_share_its_one_receipt_url(app, acme, receiver):
+    whatsapp = WhatsApp(receiver)
+    registered = whatsapp.channel(acme, "codes", topics=[])
+    whatsapp.channel(acme, "orders")
+    id = sent(acme)
+    whatsapp.report(app, registered, whatsapp.texts[0], "delivered")
+    assert acme.delivery(id)["status"] == "delivered"
+
+
+def test_odd_requests_are_no_server_error(app, acme, receiver):
+    url, body = WhatsApp(receiver).channel(acme)["receipt_url"], b'{"entry": 5}'
+    signed = {"X-Hub-Signature-256": f"sha256={hmac.digest(SECRET.encode(), body, 'sha256').hex()}"}
+    assert app.test_client().post(url, data=body, headers=signed).json == {"receipts": 0}
+    assert (
+        app.test_client().post(url, environ_overrides={"QUERY_STRING": "\xff"}).status_code == 400
+    )
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from standardwebhooks import Webhook
 from werkzeug.http import http_date
 
 from app.channels.contract import Destination, Outgoing
-from app.channels.http import MAX_REPLY_BYTES, Http
+from app.channels.http import Http
 from app.channels.kinds.webhook import WebhookConfig
 from app.channels.signing import SigningKey, signature_headers
 from app.services import sending, vault
@@ -222,7 +222,7 @@ def test_an_untrusted_certificate_is_refused(app, tmp_path):
 def test_only_the_start_of_an_endless_reply_is_read(app, receiver):
     receiver.answers["/endless"] = Answer(200, itertools.repeat(b"x" * 65536))
     [outcome] = try_urls(receiver.url("/endless"))
-    assert (outcome.verdict, outcome.reply) == ("sent", b"x" * MAX_REPLY_BYTES)
+    assert (outcome.verdict, outcome.reply) == ("sent", b"x" * sending.MAX_REPLY_BYTES)
 
 
 def test_a_reply_that_echoes_our_headers_is_stored_without_them(app, receiver):

@@ -1,4 +1,4 @@
-"""Cookies and response headers."""
+"""Cookies, headers, and what every request must be."""
 
 from datetime import timedelta
 
@@ -6,6 +6,7 @@ from flask import Flask, Response, request
 from flask.sessions import SecureCookieSessionInterface
 from werkzeug.middleware.proxy_fix import ProxyFix
 
+from app.errors import Refusal
 from app.settings import current_settings
 
 _PAGE_HEADERS = {
@@ -34,7 +35,15 @@ def init_app(app: Flask) -> None:
     )
     if hops := app.config["SETTINGS"].trusted_proxies:
         app.wsgi_app = ProxyFix(app.wsgi_app, x_for=hops, x_proto=1)  # type: ignore[method-assign]
+    app.before_request(_refuse_raw_bytes)
     app.after_request(_add_headers)
+
+
+def _refuse_raw_bytes() -> None:
+    try:
+        request.query_string.decode()
+    except UnicodeDecodeError:
+        raise Refusal("The URL's query is not valid UTF-8.") from None
 
 
 def _add_headers(response: Response) -> Response:

@@ -21,7 +21,8 @@ from app.channels.outcome import Outcome, Verdict
 from app.settings import Settings
 
 # A reply may be endless or a compressed bomb: only this much is read, and never inflated.
-MAX_REPLY_BYTES = 4096
+# Providers echo the whole text beside the id that we need.
+MAX_READ_BYTES = 32 * 1024
 
 _NOT_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 _parsed_url = lru_cache(maxsize=8192)(URL)
@@ -91,7 +92,7 @@ class Http:
                 total=None, connect=self._timeout * 2 / 3, ceil_threshold=math.inf
             ),
             auto_decompress=False,
-            read_bufsize=MAX_REPLY_BYTES,
+            read_bufsize=MAX_READ_BYTES,
         )
 
     async def close(self) -> None:
@@ -108,7 +109,7 @@ class Http:
                 ) as response,
             ):
                 reply = Reply(response.status, response.headers, b"")
-                while (room := MAX_REPLY_BYTES - len(reply.body)) and not response.content.at_eof():
+                while (room := MAX_READ_BYTES - len(reply.body)) and not response.content.at_eof():
                     reply.body += await response.content.read(room)
         except (TimeoutError, aiohttp.ClientError, OSError) as error:
             # Once the status is in, it stands, whatever becomes of the body.

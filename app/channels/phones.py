@@ -14,7 +14,7 @@ from app.channels.outcome import Outcome, Verdict
 from app.errors import Invalid
 from app.validation import Input, Label
 
-_INTERNATIONAL = re.compile(r"[\s(]*(?:tel:)?(?:[+\uff0b]|00)(.*)", re.IGNORECASE)
+_PLUS = re.compile(r"[\s(\u200e\u200f\u202a-\u202e]*(?:tel:)?[+\uff0b](.*)", re.IGNORECASE)
 # Letters would be read as the digits that they share a key with.
 _DIALLABLE = re.compile(r"[\d\s().\-/\u2010-\u2015\u200e\u200f\u202a-\u202e]+")
 _TRUNK_PREFIX = re.compile(r"\(0\)")
@@ -22,25 +22,49 @@ _TRUNK_PREFIX = re.compile(r"\(0\)")
 Credential = Annotated[str, Meta(pattern=r"\A[\x21-\x7e]+\Z", max_length=2000)]
 
 
-def e164(text: str, region: str | None) -> str | None:
-    """The number as +4915112345678, or None if it is national and there is no region.
+def tidied(text: str) -> str:
+    """E.164 if the number starts with +. Any other means nothing yet: that takes a region.
 
     Raises ValueError for what cannot be a phone number.
     """
-    text = text.strip("\u200e\u200f\u202a\u202c\u202d")  # As copied from a phone's contacts.
-    international = _INTERNATIONAL.fullmatch(text)
-    digits = international[1] if international else text
+    plus = _PLUS.fullmatch(text)
+    digits = plus[1] if plus else text
     if not _DIALLABLE.fullmatch(digits) or sum(map(str.isdigit, digits)) < 5:
         raise ValueError(text)
-    if not (international or region):
-        return None
+    if not plus:
+        return text
+    if number := _read("+" + _TRUNK_PREFIX.sub("", digits), None):
+        return number
+    raise ValueError(text)
+
+
+def e164(text: str, region: str | None) -> str | None:
+    """The number as +4915112345678, or None if its country is not certain."""
+    text = tidied(text)
+    if text.startswith("+"):
+        return text
+    digits = phonenumbers.normalize_digits_only(_TRUNK_PREFIX.sub("", text))
+    as_dialled = _read(text, region) if region else None
+    if digits.startswith("00"):  # Not every region's exit code is just 00.
+        return as_dialled or _read(f"+{digits[2:]}", None)
+    if region and digits[0] != "0" and phonenumbers.ndd_prefix_for_region(region, True) == "0":
+        # With no trunk prefix it may be a country code that has lost its plus.
+        abroad = _read(f"+{digits}", None)
+        if abroad and phonenumbers.is_valid_number(phonenumbers.parse(abroad)):
+            own_code = str(phonenumbers.country_code_for_region(region))
+            return abroad if digits.startswith(own_code) else None
+    return as_dialled
+
+
+def _read(text: str, region: str | None) -> str | None:
     try:
-        spelled = "+" + _TRUNK_PREFIX.sub("", digits) if international else digits
-        number = phonenumbers.parse(spelled, region)
+        number = phonenumbers.parse(text, region)
     except phonenumbers.NumberParseException:
-        raise ValueError(text) from None
-    if phonenumbers.is_possible_number_with_reason(number):
-        raise ValueError(text)
+        return None
+    # A number without its area code would mean someone else's. With a +, the provider can judge.
+    incomplete = region and phonenumbers.is_possible_number_with_reason(number)
+    if incomplete or not phonenumbers.is_possible_number(number):
+        return None
     return phonenumbers.format_number(number, phonenumbers.PhoneNumberFormat.E164)
 
 
@@ -86,7 +110,9 @@ class PhoneAdapter(Adapter[PhoneConfigT]):
         except ValueError:
             raise Unsendable(Cause.BAD_RECIPIENT, "to.phone is not a phone number") from None
         if number is None:
-            problem = "to.phone has no country code, and the channel has no region"
+            problem = (
+                f"to.phone has no +, and cannot be read for region {config.region or '(none)'}"
+            )
             raise Unsendable(Cause.BAD_RECIPIENT, problem)
         return number
 
@@ -115,10 +141,8 @@ class PhoneAdapter(Adapter[PhoneConfigT]):
         cause = cause or by_status.get(reply.status) or by_class.get(reply.status // 100)
         final = cause in (Cause.REJECTED, Cause.OPTED_OUT, Cause.BAD_RECIPIENT)
         outcome = reply.failure(Verdict.FAIL if final else Verdict.RETRY, cause or Cause.HTTP_5XX)
-        # A server that failed, or is still at work on it, may have sent the message.
-        outcome.maybe_accepted = not known and (
-            reply.status == 409 or (reply.status >= 500 and reply.status != 503)
-        )
+        # A server or proxy that failed, or is still at work on it, may have sent the message.
+        outcome.maybe_accepted = not known and (reply.status == 409 or reply.status >= 500)
         outcome.opted_out = cause is Cause.OPTED_OUT
         if str(code).isdigit():
             outcome.error = f"{outcome.error}, provider's code {str(code)[:12]}"

@@ -100,6 +100,8 @@ class Delivery(Base):
     # The delivery that this one fell back to, and the one that fell back to this.
     fallback_id: Mapped[Key | None]
     fallback_for: Mapped[Key | None]
+    # Shared by a whole chain of fallbacks: the id of its first delivery.
+    cascade_id: Mapped[Key | None]
 
 
 class Submission(Base):

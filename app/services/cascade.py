@@ -12,16 +12,17 @@ from app.ids import new_id
 from app.models import Channel, Delivery, Lane, Message, Tenant
 from app.services import audit, vault, wakeups
 from app.services.actors import Actor, Permission, get_owned
+from app.services.transition_sql import is_confirmed
 from app.settings import current_settings
 
-DEFAULT_DELAY_SECONDS = 5 * 86400
 BATCH_SIZE = 200
 
 # If the message has a delivery on that channel already, that one is its fallback.
 _FIRE = f"""
 WITH due AS (
     SELECT d.id, d.tenant_id, d.message_id, d.type, m.expires_at, row_number() OVER () AS n,
-           CASE WHEN m.acknowledged_at IS NULL AND coalesce(m.expires_at > now(), true)
+           coalesce(d.cascade_id, d.id) AS cascade_id,
+           CASE WHEN coalesce(m.expires_at > now(), true) AND NOT {is_confirmed("d")}
                 THEN (SELECT fallback_channel_id FROM channels WHERE id = d.channel_id)
            END AS target
     FROM (
@@ -29,8 +30,10 @@ WITH due AS (
         ORDER BY fallback_due_at LIMIT {BATCH_SIZE} FOR NO KEY UPDATE SKIP LOCKED
     ) d, LATERAL (SELECT * FROM messages WHERE id = d.message_id OFFSET 0) m
 ), made AS (
-    INSERT INTO deliveries (id, tenant_id, message_id, channel_id, type, expires_at, fallback_for)
-    SELECT (%(new_ids)s::text[])[n], tenant_id, message_id, target, type, expires_at, id
+    INSERT INTO deliveries (
+        id, tenant_id, message_id, channel_id, type, expires_at, fallback_for, cascade_id
+    )
+    SELECT (%(new_ids)s::text[])[n], tenant_id, message_id, target, type, expires_at, id, cascade_id
     FROM due WHERE target IS NOT NULL
     ON CONFLICT (message_id, channel_id) DO NOTHING
     RETURNING id, message_id, channel_id
@@ -38,7 +41,8 @@ WITH due AS (
     INSERT INTO jobs (delivery_id, channel_id, lane) SELECT id, channel_id, {Lane.FRESH:d} FROM made
 )
 UPDATE deliveries d
-SET fallback_due_at = NULL, fallback_settled = true, fallback_id = (
+SET fallback_due_at = NULL, fallback_settled = true, cascade_id = coalesce(cascade_id, id),
+    fallback_id = (
     SELECT coalesce(
         (SELECT id FROM made WHERE message_id = due.message_id AND channel_id = due.target),
         (SELECT id FROM deliveries WHERE message_id = due.message_id AND channel_id = due.target)

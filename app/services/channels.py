@@ -17,7 +17,7 @@ from app.services import audit, cascade, channel_config, outbox, routing, vault
 from app.services.actors import Actor, Permission, get_owned
 from app.services.changes import assign, unique
 from app.services.paging import Page, Paging, paginate
-from app.services.retries import DEFAULT_SCHEDULE
+from app.services.retries import DEFAULT_FALLBACK_SECONDS, DEFAULT_SCHEDULE
 from app.validation import Input, Label, Name, given_fields
 
 DEFAULT_MAX_IN_FLIGHT = 256
@@ -67,7 +67,7 @@ def create_channel(actor: Actor, new: NewChannel) -> Channel:
         "active": True,
         "retry_schedule": list(DEFAULT_SCHEDULE),
         "max_in_flight": DEFAULT_MAX_IN_FLIGHT,
-        "fallback_after_seconds": cascade.DEFAULT_DELAY_SECONDS,
+        "fallback_after_seconds": DEFAULT_FALLBACK_SECONDS,
     }
     channel = Channel(tenant_id=actor.require_tenant(), **defaults | fields)
     channel_config.set_first_config(channel, adapter, config)

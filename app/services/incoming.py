@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from app.channels.phones import e164, not_a_number
+from app.channels.phones import not_a_number, tidied
 from app.errors import Invalid, TooLarge
 from app.validation import ANY_TEXT, Input, Label, Line, Name
 
@@ -55,8 +55,7 @@ def check_limits(message: NewMessage, path: str) -> None:
         message.expires_at = message.expires_at.astimezone(UTC)
     if message.to and "phone" in message.to:
         try:
-            # A national number is read later, by each channel's region.
-            message.to["phone"] = e164(message.to["phone"], None) or message.to["phone"]
+            message.to["phone"] = tidied(message.to["phone"])
         except ValueError:
             raise not_a_number(f"{path}to.phone") from None
 

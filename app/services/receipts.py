@@ -17,6 +17,7 @@ from app.errors import NotFound
 from app.ids import ID_PATTERN
 from app.models import Channel, Delivery, Job, Status, StoredReceipt
 from app.services import events, transitions, vault
+from app.services.deliveries import attempts_of
 from app.services.redaction import redact_text
 
 # A receipt can outrun our own record of the provider's id, by as long as a recovery takes.
@@ -104,12 +105,17 @@ def _try(receipt: StoredReceipt) -> None:
 
 
 def _match(receipt: StoredReceipt) -> tuple[str, int] | None:
-    """The delivery, which must be this channel's, and which of its references is meant."""
-    here = sa.select(Delivery.id, Delivery.generation).where(
-        Delivery.channel_id == receipt.channel_id
+    """The delivery that it is about, and which of that one's references."""
+    # A WhatsApp number has one receipt URL, however many of the tenant's channels send from it.
+    called = db.session.get_one(Channel, receipt.channel_id)
+    alike = sa.select(Channel.id).filter_by(
+        tenant_id=called.tenant_id, adapter=called.adapter, target=called.target
     )
+    any_delivery = sa.select(Delivery.id, Delivery.generation)
     if named := _REFERENCE.fullmatch(receipt.reference or ""):
-        found = db.session.execute(here.where(Delivery.id == named[1])).first()
+        found = db.session.execute(
+            any_delivery.where(Delivery.id == named[1], Delivery.channel_id.in_(alike))
+        ).first()
         return (found.id, int(named[2])) if found and int(named[2]) <= found.generation else None
     if receipt.provider_message_id is None:
         return None
@@ -119,7 +125,10 @@ def _match(receipt: StoredReceipt) -> tuple[str, int] | None:
         StoredReceipt.provider_message_id == receipt.provider_message_id,
         StoredReceipt.delivery_id.is_not(None),
     )
-    current = here.where(Delivery.provider_message_id == receipt.provider_message_id)
+    current = any_delivery.where(
+        Delivery.channel_id == called.id,
+        Delivery.provider_message_id == receipt.provider_message_id,
+    )
     known: Any = db.session.execute(sa.union_all(current, earlier).limit(1)).first()
     return (known[0], known[1]) if known else None
 
@@ -135,10 +144,8 @@ def _apply(receipt: StoredReceipt) -> bool:
         return False  # Replayed just now.
     if not _is_news(receipt, delivery):
         return True
-    if status is Status.SENDING and report is Report.ACCEPTED:
-        # The worker is about to say as much. If it never does, recovery goes by this.
-        delivery.provider_message_id = receipt.provider_message_id
-        return False
+    if status is Status.SENDING and report is Report.FAILED and len(attempts_of(delivery)) > 1:
+        return False  # It may be about an earlier copy. The id that the worker gets will tell.
 
     outcome = Outcome(Verdict.SENT, provider_message_id=receipt.provider_message_id)
     if report is Report.FAILED:

@@ -47,7 +47,6 @@ def recover() -> Counter[str]:
         outcomes = []
         for lease in transitions.take_over(connection, list(stuck)):
             lease.stuck_since = lease.stuck_since or stuck[lease.delivery_id].since
-            # An early receipt has shown that the provider took it.
             accepted = stuck[lease.delivery_id].provider_message_id is not None
             outcomes.append((lease, Outcome(Verdict.SENT) if accepted else _INTERRUPTED))
             totals["marked_sent" if accepted else "resubmitted"] += 1

@@ -16,7 +16,7 @@ from app.services import audit, transitions, wakeups
 from app.services.actors import Actor, Permission, get_owned
 from app.services.deliveries import count_up_to, oldest_first
 from app.services.filters import DeliveryFilter
-from app.services.transition_sql import RESUBMIT_IS_UNSAFE
+from app.services.transition_sql import RESUBMIT_IS_UNSAFE, in_the_same_cascade
 
 CHUNK_SIZE = 500
 NOT_FAILED = "not_failed"
@@ -24,15 +24,11 @@ POSSIBLE_DUPLICATE = "possible_duplicate"
 FILTERED_OUT = "filtered_out"
 
 _INACTIVE = Delivery.channel_id.in_(sa.select(Channel.id).where(~Channel.active))
-# By a submit of its own, or by the other end of its cascade.
+_OTHER_MAY_ARRIVE = "other.cause IS NULL OR other.doubt_since IS NOT NULL"
+# By a submit of its own, or by another delivery of its cascade.
 _MAY_HAVE_ARRIVED = sa.literal_column(
     f"""(deliveries.cause = '{Cause.OUTCOME_UNKNOWN}' OR {RESUBMIT_IS_UNSAFE}
-    OR (coalesce(deliveries.fallback_id, deliveries.fallback_for) IS NOT NULL AND EXISTS (
-        SELECT FROM deliveries other
-        WHERE other.id IN (deliveries.fallback_id, deliveries.fallback_for)
-          AND (other.cause IS NULL OR other.doubt_since IS NOT NULL)
-        OFFSET 0
-    )))""",
+    OR {in_the_same_cascade("deliveries", _OTHER_MAY_ARRIVE)})""",
     sa.Boolean,
 )
 
@@ -144,14 +140,12 @@ def replay_chunk(
 ) -> Chunk:
     """Reset the oldest matches that nobody else holds."""
     query = _oldest_replayable(actor, where, size, after)
-    query_rows = query.add_columns(Delivery.fallback_id, Delivery.fallback_for)
+    query_rows = query.add_columns(Delivery.fallback_id, Delivery.cascade_id)
     rows = db.session.execute(query_rows.with_for_update(skip_locked=True, of=Delivery)).all()
     if not rows:
         return Chunk([], after, False)
-    # Where a delivery and its fallback both failed, one of them is enough.
-    fallbacks = set() if where.include_possible_duplicates else {row.fallback_id for row in rows}
-    replayed = _reset(actor, [row.id for row in rows if row.id not in fallbacks], reason)
-    has_cascades = any(row.fallback_id or row.fallback_for for row in rows)
+    ids = [row.id for row in rows] if where.include_possible_duplicates else _one_per_cascade(rows)
+    replayed, has_cascades = _reset(actor, ids, reason), any(row.cascade_id for row in rows)
     return Chunk(replayed, tuple(rows[-1])[:2], len(rows) == size, has_cascades)
 
 
@@ -171,6 +165,16 @@ def _oldest_replayable(
 ) -> sa.Select[datetime, str]:
     query = oldest_first(actor, dead_letters(where), size, after)
     return query.where(*(~condition for condition in _obstacles(where).values()))
+
+
+def _one_per_cascade(rows: Sequence[Any]) -> list[str]:
+    """Where a delivery and its fallbacks all failed, replaying the first is enough."""
+    fallbacks = {row.fallback_id for row in rows}
+    firsts: dict[str, str] = {}
+    for row in rows:
+        if row.id not in fallbacks:
+            firsts.setdefault(row.cascade_id or row.id, row.id)
+    return list(firsts.values())
 
 
 def _obstacles(where: DeliveryFilter) -> dict[str, sa.ColumnElement[bool]]:

@@ -8,6 +8,7 @@ from app.channels.outcome import Outcome, Verdict
 _MINUTE, _HOUR = 60, 3600
 # Ten tries over about three days.
 DEFAULT_SCHEDULE = (5, 5 * _MINUTE, 30 * _MINUTE, *(n * _HOUR for n in (2, 5, 10, 14, 20, 24)))
+DEFAULT_FALLBACK_SECONDS = 5 * 24 * _HOUR
 JITTER = 0.2
 MAX_RETRY_AFTER = 6 * _HOUR
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import JSONB
 
-from app.channels.phones import e164
+from app.channels.phones import tidied
 from app.models import Delivery, Message
 
 # Spelled as in the index that serves it.
@@ -16,7 +16,7 @@ _ADDRESSES = sa.func.jsonb_path_query_array(
 
 def sent_to(address: str) -> sa.ColumnElement[bool]:
     with suppress(ValueError):
-        address = e164(address, None) or address
+        address = tidied(address)
     return Message.recipient.is_not(None) & _ADDRESSES.contains(
         sa.func.jsonb_build_array(sa.cast(address, sa.Text))
     )

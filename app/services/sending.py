@@ -15,6 +15,8 @@ from app.services.redaction import scrub
 
 log = structlog.get_logger()
 
+MAX_REPLY_BYTES = 4096
+
 
 async def try_once(
     http: Http, secret_key: str, adapter_name: str, sealed: str, message: Outgoing
@@ -27,7 +29,7 @@ async def try_once(
         )
         outcome = await adapter.send(http, destination, message)
         if outcome.reply:
-            outcome.reply = scrub(outcome.reply, adapter.secrets(destination))
+            outcome.reply = scrub(outcome.reply, adapter.secrets(destination))[:MAX_REPLY_BYTES]
     except NoReply as error:
         outcome = Outcome(Verdict.RETRY, error.cause, str(error), maybe_accepted=error.connected)
     except Unsendable as error:

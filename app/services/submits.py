@@ -80,5 +80,7 @@ def _settle_body(claim: Claim) -> bytes:
 def _explain_refusal(claim: Claim) -> str:
     if claim.refusal is Cause.OUTCOME_UNKNOWN:
         return f"An earlier submit is unaccounted for; {_UNKNOWN}"
+    if claim.refusal is Cause.CANCELLED:
+        return "The message was confirmed meanwhile, so this fallback was not needed"
     reason = "The message expired" if claim.refusal is Cause.EXPIRED else "The channel is inactive"
     return f"{reason}, so it was not {'tried again' if claim.lease.attempts else 'sent'}"

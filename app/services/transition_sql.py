@@ -6,6 +6,7 @@ They reach rows by `= ANY(ids)` and never by a join, so that stale statistics ca
 from app.causes import Cause
 from app.models import Lane
 from app.services.outbox import CHANNEL_IS_HELD
+from app.services.retries import DEFAULT_FALLBACK_SECONDS
 
 # Whether the provider may have the message, and would not drop it if it came again.
 RESUBMIT_IS_UNSAFE = """(deliveries.doubt_since IS NOT NULL AND deliveries.doubt_since <= (
@@ -13,11 +14,34 @@ RESUBMIT_IS_UNSAFE = """(deliveries.doubt_since IS NOT NULL AND deliveries.doubt
     FROM channels c WHERE c.id = deliveries.channel_id
 ))"""
 
+# Spelled so that it does not draw the planner to a status index.
+_OTHER_IS_DELIVERED = "other.status || '' = 'delivered'"
+
+
+def in_the_same_cascade(row: str, condition: str) -> str:
+    """Whether the condition holds for some `other` delivery of the row's chain of fallbacks."""
+    return f"""({row}.cascade_id IS NOT NULL AND EXISTS (
+        SELECT FROM deliveries other
+        WHERE other.message_id = {row}.message_id AND other.id <> {row}.id
+          AND (other.cascade_id = {row}.cascade_id OR other.id = {row}.fallback_id)
+          AND ({condition})
+        OFFSET 0
+    ))"""
+
+
+def is_confirmed(row: str) -> str:
+    """Whether the recipient is known to have the message, so that no fallback is needed."""
+    return f"""((SELECT acknowledged_at IS NOT NULL FROM messages WHERE id = {row}.message_id)
+        OR {in_the_same_cascade(row, _OTHER_IS_DELIVERED)})"""
+
+
 # Why a claimed delivery is not to be sent at all; NULL if it is.
 _REFUSAL = f"""CASE
     WHEN {RESUBMIT_IS_UNSAFE} AND NOT may_repeat
         AND NOT (SELECT resend_unknown FROM channels WHERE id = channel_id)
         THEN '{Cause.OUTCOME_UNKNOWN}'
+    WHEN fallback_for IS NOT NULL AND retry_count = 0 AND {is_confirmed("deliveries")}
+        THEN '{Cause.CANCELLED}'
     WHEN NOT (SELECT active FROM channels WHERE id = channel_id) THEN '{Cause.CHANNEL_INACTIVE}'
     WHEN expires_at <= now() THEN '{Cause.EXPIRED}'
 END"""
@@ -31,10 +55,14 @@ _SUBSCRIBED = "(SELECT {} = ANY(subscribed_events) FROM tenants WHERE id = tenan
 
 def _fallback_due(status: str, doubt_since: str, ends_cascade: str) -> str:
     """A dead letter falls back at once, unless it may have been sent after all."""
+    delay = f"coalesce(c.fallback_after_seconds, {DEFAULT_FALLBACK_SECONDS})"
     return f"""(
-        SELECT CASE WHEN {status} <> 'sent' AND {doubt_since} IS NULL THEN now()
-            ELSE CASE WHEN {status} = 'sent' THEN coalesce(sent_at, now()) ELSE {doubt_since} END
-                + make_interval(secs => c.fallback_after_seconds) END
+        SELECT CASE
+            WHEN {status} = 'sent'
+                THEN coalesce(sent_at, now()) + make_interval(secs => c.fallback_after_seconds)
+            WHEN {doubt_since} IS NULL THEN now()
+            ELSE now() + make_interval(secs => {delay})
+        END
         FROM channels c
         WHERE c.id = channel_id AND c.fallback_channel_id IS NOT NULL
           AND {status} IN ('sent', 'failed') AND NOT fallback_settled AND {ends_cascade} IS NOT TRUE
@@ -114,12 +142,13 @@ WITH finished AS (
     UPDATE deliveries
     SET (
         status, cause, last_error, faults, provider_message_id, sent_at, updated_at,
-        doubt_since, may_repeat, stuck_since, fallback_due_at
+        doubt_since, may_repeat, stuck_since, fallback_settled, fallback_due_at
     ) = (
         SELECT r.status, CASE WHEN r.status = 'failed' THEN r.cause END, r.error, r.faults,
                coalesce(r.provider_id, provider_message_id),
                CASE WHEN r.status = 'sent' THEN now() END, now(),
                doubt.since, r.may_repeat IS TRUE, r.stuck_since,
+               fallback_settled OR r.ends_cascade IS TRUE,
                {_fallback_due("r.status", "doubt.since", "r.ends_cascade")}
         FROM jsonb_to_record(%(results)s::jsonb -> deliveries.id) AS r(
             status text, cause text, error text, faults int, provider_id text,

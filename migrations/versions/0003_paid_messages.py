@@ -155,6 +155,7 @@ def upgrade() -> None:
             "subscribed_events", postgresql.ARRAY(sa.Text()), server_default="{}", nullable=False
         ),
     )
+    op.add_column("deliveries", sa.Column("cascade_id", sa.Text(collation="C"), nullable=True))
     op.alter_column("deliveries", "dismissed_at", new_column_name="triaged_at")
     op.create_index(
         "deliveries_oldest_pending",

@@ -25,8 +25,7 @@ from app.errors import Invalid
 from app.models import Channel
 from app.services import channel_config, channels, vault
 from app.services.actors import Actor
-from app.services.cascade import DEFAULT_DELAY_SECONDS
-from app.services.retries import DEFAULT_SCHEDULE
+from app.services.retries import DEFAULT_FALLBACK_SECONDS, DEFAULT_SCHEDULE
 
 _PLAIN_FIELDS = ("name", "max_in_flight", "fallback_channel_id", "fallback_only", "resend_unknown")
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -76,7 +75,7 @@ class ChannelForm(Form):
     )
     fallback_after_seconds = StringField(
         "Wait for a receipt or acknowledgement",
-        default=schedule_text([DEFAULT_DELAY_SECONDS]),
+        default=schedule_text([DEFAULT_FALLBACK_SECONDS]),
         description="Such as 2h or 5d. Leave it empty for only dead letters to fall back.",
     )
     fallback_only = BooleanField("This channel is only a fallback, and gets nothing directly")

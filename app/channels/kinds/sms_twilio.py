@@ -23,6 +23,7 @@ _CAUSES = {
     "21211": Cause.BAD_RECIPIENT,
     "21614": Cause.BAD_RECIPIENT,
     "21611": Cause.RATE_LIMITED,
+    "20503": Cause.HTTP_5XX,
     "20003": Cause.UNAUTHORIZED,
     "21408": Cause.UNAUTHORIZED,
 }

@@ -138,10 +138,15 @@ class WhatsApp(PhoneAdapter[WhatsAppConfig]):
         require_match(callback.headers.get("x-hub-signature-256", ""), f"sha256={digest.hex()}")
         return [
             _receipt(status)
-            for entry in dig(decode(callback.body, dict), "entry") or ()
-            for change in dig(entry, "changes") or ()
-            for status in dig(change, "value", "statuses") or ()
+            for entry in _items(decode(callback.body, dict), "entry")
+            for change in _items(entry, "changes")
+            for status in _items(change, "value", "statuses")
         ]
+
+
+def _items(value: Any, *path: str) -> list[Any]:
+    found = dig(value, *path)
+    return found if isinstance(found, list) else []
 
 
 def _receipt(status: Any) -> Receipt:

@@ -1,6 +1,7 @@
 """Drains a backlog through Restante, and the same work through Celery."""
 
 import statistics
+import timeit
 from collections.abc import Sequence
 
 import click
@@ -8,7 +9,7 @@ from celery import Celery
 
 from app import redis_client
 from app.database import hot_connection, run_alone
-from app.services import liveness
+from app.services import liveness, recovery
 from app.settings import current_settings
 from benchmarks.rig import Rig, running, scratch_rig, wait_for
 
@@ -35,6 +36,10 @@ def drain(count: int, celery_count: int, channels: int, size: int, runs: int) ->
         def backlog(delay_ms: int, count: int) -> list[str]:
             rig.empty()
             return rig.backlog(rig.tenant("drain", channels, delay_ms), count, channels, size)
+
+        backlog(0, count)
+        passes = timeit.repeat(recovery.recover, number=1, repeat=9)
+        print(f"A recovery pass with nothing stuck: {statistics.median(passes) * 1000:.1f} ms")
 
         for delay_ms, pools in CELERY_POOLS.items():
             print(f"\nReceiver answers after {delay_ms} ms; {channels} channels, {size} bytes")

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from datetime import datetime
+from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
@@ -123,6 +124,7 @@ class Adapter(ABC, Generic[ConfigT]):
     def costs_money(self) -> bool:
         return self.dedupe_seconds is not None
 
+    @cached_property
     def secret_fields(self) -> list[str]:
         return [
             field.name
@@ -133,7 +135,7 @@ class Adapter(ABC, Generic[ConfigT]):
     def secrets(self, destination: Destination[ConfigT]) -> list[str]:
         """Every value that must stay out of replies, errors and logs."""
         found = [key.secret for key in destination.signing_keys]
-        for name in self.secret_fields():
+        for name in self.secret_fields:
             value: Any = getattr(destination.config, name)
             found += value.values() if isinstance(value, dict) else [value] if value else []
         return found

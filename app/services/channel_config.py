@@ -48,7 +48,7 @@ def change_config(channel: Channel, given: dict[str, Any]) -> list[str]:
     config = _checked(adapter, before | given)
     if _origin(adapter, config) != channel.target:
         # Otherwise anyone who may edit a channel could read its secrets by redirecting it.
-        for name in adapter.secret_fields():
+        for name in adapter.secret_fields:
             if before[name] and name not in given:
                 field = f"config.{name}"
                 raise Invalid(f"{field}: The host has changed. Enter this anew.", field=field)
@@ -61,7 +61,7 @@ def change_config(channel: Channel, given: dict[str, Any]) -> list[str]:
 
 def public_config(channel: Channel) -> dict[str, Any]:
     """The config without its secret fields, which are never shown again."""
-    secret = ADAPTERS[channel.adapter].secret_fields()
+    secret = ADAPTERS[channel.adapter].secret_fields
     config = msgspec.to_builtins(vault.destination_of(channel).config)
     return {name: value for name, value in config.items() if name not in secret}
 
@@ -74,7 +74,7 @@ def described_config(actor: Actor, channel: Channel) -> list[tuple[str, str]]:
         if not (value := getattr(config, field.name)):
             continue
         text = ", ".join(value) if isinstance(value, dict | list) else str(value)
-        if field.name in adapter.secret_fields():
+        if field.name in adapter.secret_fields:
             text = f"{text} (hidden)" if isinstance(value, dict) else "Hidden"
         elif field.name.endswith("url") and not actor.may(Permission.MANAGE_CHANNELS):
             text = f"{channel.target}/…"

@@ -27,12 +27,12 @@ def _time(column: Any) -> sa.ColumnElement[str]:
     return sa.func.to_char(column, 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"')
 
 
-def _columns(row: Any) -> dict[str, Any]:
+def _columns(row: Any, names: Any) -> dict[str, Any]:
     return {
         "id": row.id,
         "updated_at": _time(row.updated_at),
-        "tenant": _text(Tenant.name),
-        "channel": _text(Channel.name),
+        "tenant": names.tenant,
+        "channel": names.channel,
         "type": _text(row.type),
         "status": row.status,
         "cause": row.cause,
@@ -51,13 +51,22 @@ def _columns(row: Any) -> dict[str, Any]:
 
 def csv_chunks(actor: Actor, where: DeliveryFilter) -> Iterator[bytes]:
     """Newest first. Each chunk is its own transaction: a long snapshot slows the sweeper."""
+    # Made safe once for each channel and not for each row, which the OFFSET sees to.
+    names = (
+        sa.select(
+            Channel.id, _text(Channel.name).label("channel"), _text(Tenant.name).label("tenant")
+        )
+        .join(Tenant)
+        .where(actor.owns(Channel.tenant_id))
+        .offset(0)
+        .subquery()
+    )
     before = None
     while True:
         matches = newest_first(actor, where, CHUNK_SIZE, before)
         lines = _copy(
-            sa.select(*(column.label(name) for name, column in _columns(matches.c).items()))
-            .join_from(matches, Channel, Channel.id == matches.c.channel_id)
-            .join(Tenant, Tenant.id == matches.c.tenant_id)
+            sa.select(*(it.label(name) for name, it in _columns(matches.c, names.c).items()))
+            .join_from(matches, names, names.c.id == matches.c.channel_id)
             .order_by(matches.c.updated_at.desc(), matches.c.id.desc())
         )
         db.session.commit()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import lru_cache
+from itertools import chain
 
 import sqlalchemy as sa
 
@@ -134,18 +135,14 @@ def publish_route(channel: Channel) -> None:
                 fallback_only=channel.fallback_only,
             )
         )
-    topic = sa.func.unnest(Route.topics).column_valued()
-    subscribed = (
-        sa.select(topic)
-        .select_from(Route)
-        .distinct()
-        .where(Route.tenant_id == channel.tenant_id, Route.until.is_(None), topic.in_(EVENT_TYPES))
+    naming_events = sa.select(Route.topics).where(
+        Route.tenant_id == channel.tenant_id,
+        Route.until.is_(None),
+        Route.topics.overlap(EVENT_TYPES),
     )
-    db.session.execute(
-        sa.update(Tenant)
-        .where(Tenant.id == channel.tenant_id)
-        .values(subscribed_events=list(db.session.scalars(subscribed)))
-    )
+    subscribed = set(EVENT_TYPES) & set(chain.from_iterable(db.session.scalars(naming_events)))
+    tenant = sa.update(Tenant).where(Tenant.id == channel.tenant_id)
+    db.session.execute(tenant.values(subscribed_events=sorted(subscribed)))
 
 
 @lru_cache(maxsize=10_000)

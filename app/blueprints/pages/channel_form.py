@@ -112,7 +112,7 @@ class ChannelForm(Form):
             field = self[f"config_{spec.encode_name}"]
             read = {dict: self._pairs, list: self._lines}.get(get_origin(spec.type.__origin__))
             value = read(field) if read else field.data
-            if spec.name not in self.adapter.secret_fields():
+            if spec.name not in self.adapter.secret_fields:
                 config[spec.encode_name] = spec.default if value is None else value
             elif value or self.data.get(f"clear_{spec.name}"):
                 config[spec.encode_name] = value
@@ -142,7 +142,7 @@ def form_for(actor: Actor, adapter: Adapter[Any], channel: Channel | None = None
     else:
         form = form_class(**_stored_values(channel))
         config = vault.destination_of(channel).config
-        for name in adapter.secret_fields():
+        for name in adapter.secret_fields:
             if f"clear_{name}" in form and not getattr(config, name):
                 del form[f"clear_{name}"]
         actor = replace(actor, tenant_id=channel.tenant_id)
@@ -170,7 +170,7 @@ def _form_class(adapter_name: str, editing: bool) -> type[ChannelForm]:
     struct, fields = inspect.type_info(adapter.config_type), {}
     assert isinstance(struct, inspect.StructType)
     for spec in sorted(struct.fields, key=lambda spec: not spec.required):
-        secret = spec.name in adapter.secret_fields()
+        secret = spec.name in adapter.secret_fields
         assert isinstance(spec.type, inspect.Metadata), "Config fields need a title."
         about = spec.type.extra_json_schema or {}
         description = about.get("description", "")

@@ -96,8 +96,8 @@ class Cause(StrEnum):
     BAD_RECIPIENT = (
         "bad_recipient",
         "Bad recipient",
-        "The number cannot be reached. If it only lacks a country code, give the channel a "
-        "region, then replay.",
+        "The recipient cannot be reached. If a number only lacks a country code, give the "
+        "channel a region, then replay.",
     )
     OPTED_OUT = (
         "opted_out",
@@ -120,6 +120,16 @@ class Cause(StrEnum):
         "Failed after a crash",
         "A worker stopped while sending it, and the resubmit failed. It keeps its client "
         "reference, so the provider drops a replay if the first one went out.",
+    )
+    DEFERRED = (
+        "deferred",
+        "Deferred",
+        "The mail server kept asking us to try later. Read its reply, then replay.",
+    )
+    HALTED = (
+        "halted",
+        "Halted by a rule",
+        "One of the channel's block rules matches it. Lift the rule, then replay.",
     )
     CANCELLED = (
         "cancelled",

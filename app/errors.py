@@ -17,6 +17,10 @@ class Refusal(Exception):
         self.field = field
         self.code = code or self.code
 
+    def describe(self) -> dict[str, object]:
+        where = {"field": self.field} if self.field else {}
+        return {"code": self.code, "message": self.message, **where}
+
 
 class Unauthorized(Refusal):
     status = 401
@@ -52,6 +56,14 @@ class RateLimited(Refusal):
     status = 429
     code = "rate_limited"
 
-    def __init__(self, message: str, *, retry_after: int) -> None:
-        super().__init__(message)
+    def __init__(self, message: str, *, retry_after: int, code: str | None = None) -> None:
+        super().__init__(message, code=code)
         self.retry_after = retry_after
+
+    def describe(self) -> dict[str, object]:
+        return super().describe() | {"retry_after": self.retry_after}
+
+
+class Overloaded(RateLimited):
+    status = 503
+    code = "unavailable"

@@ -3,6 +3,7 @@
 import random
 import re
 import time
+from datetime import datetime
 
 ID_PATTERN = "[a-z]{3}_[0-9a-f]{24}"
 
@@ -17,3 +18,8 @@ def new_id(prefix: str) -> str:
     # Strictly rising, so that a batch keeps its order. A race between threads only ties.
     _last_tick = tick = max(time.time_ns() // 1000, _last_tick + 1)
     return f"{prefix}_{tick:013x}{_random.getrandbits(44):011x}"
+
+
+def earliest_id(prefix: str, since: datetime) -> str:
+    """What every id made from then on sorts after."""
+    return f"{prefix}_{int(since.timestamp() * 1e6):013x}"

@@ -43,6 +43,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     # Each field with a default is read from RESTANTE_<NAME>.
     bulk_retry_limit: Count = 10_000
     export_limit: Count = 1_000_000
+    backlog_limit: Count = 10_000_000
+    dedupe_ttl_seconds: Seconds = 300
     rq_batch_size: BatchSize = 100
     worker_concurrency: Count = 1000
     send_timeout_seconds: Seconds = 15

@@ -1,4 +1,4 @@
-"""What every adapter must do. A new one joins by having a fake in support/providers.py."""
+"""What every adapter must do. A new one joins by having a fake in `support`."""
 
 import base64
 import html
@@ -10,6 +10,7 @@ import pytest
 from app.channels import ADAPTERS
 from app.channels.phones import e164, tidied
 from app.database import db, run_alone
+from tests.support.alert_providers import ALERTING
 from tests.support.pipeline import count, work
 from tests.support.providers import (
     PHONE,
@@ -39,9 +40,10 @@ class Webhook(Provider):
         return {}
 
 
-@pytest.fixture(params=ADAPTERS)
+# Email does not go over HTTP; test_alert_channels.py holds it to the same promises.
+@pytest.fixture(params=[name for name in ADAPTERS if name != "email"])
 def fake(request, receiver):
-    return (PROVIDERS | {"webhook": Webhook})[request.param](receiver)
+    return (PROVIDERS | ALERTING | {"webhook": Webhook})[request.param](receiver)
 
 
 @pytest.fixture(params=PROVIDERS)
@@ -71,7 +73,7 @@ def test_it_sends_and_users_text_stays_text(acme, fake):
 )
 def test_it_tells_a_refusal_from_a_reason_to_retry(acme, fake, status, becomes, cause):
     fake.channel(acme)
-    fake.script.append(Answer(status, b"\xff not JSON"))
+    fake.script += [Answer(status, b"\xff not JSON")] * 2
     delivery = tried(acme)
     assert (delivery["status"], delivery["history"][0]["cause"]) == (becomes, cause)
 
@@ -101,15 +103,17 @@ def test_its_address_is_guarded(acme, fake, configure):
 
 def test_its_secrets_are_in_no_table_reply_or_page(acme, fake, sign_in):
     path, owner = f"channels/{fake.channel(acme)['id']}", sign_in(acme, "owner")
-    fake.receiver.answers[fake.path] = lambda request: Answer(400, repr(request.headers).encode())
+    fake.receiver.answers[fake.path] = lambda request: Answer(
+        400, repr([request.path, request.headers]).encode()
+    )
     id = tried(acme)["id"]
     seen = [acme.request("GET", f"/{path}").text, owner.page(path), owner.page(f"{path}/edit")]
     seen += [
         owner.post(f"deliveries/{id}/reveal").text,
-        owner.post(f"{path}/test", phone=PHONE).text,
+        owner.post(f"{path}/test", to=PHONE).text,
     ]
     seen += [str(run_alone(f"SELECT * FROM {table}")) for table in db.metadata.tables]
-    assert "authorization" in seen[3]
+    assert "user-agent" in seen[3]
     for secret in (SECRET, base64.b64encode(f"AC1:{SECRET}".encode()).decode()):
         assert secret not in "".join(seen)
 
@@ -186,7 +190,7 @@ def test_a_message_with_no_recipient_is_not_routed_and_says_so(acme, provider, s
         accepted = acme.post("/messages", {"type": "t", **message})
         skipped = acme.get(f"/messages/{accepted['id']}")["skipped"]
         assert skipped == [{"channel_id": channel["id"], "reason": "no_recipient"}]
-    assert "had no phone number" in sign_in(acme, "viewer").page(f"messages/{accepted['id']}")
+    assert "had no recipient" in sign_in(acme, "viewer").page(f"messages/{accepted['id']}")
 
 
 def test_a_paid_channel_has_no_topics_unless_given_some(acme, provider):

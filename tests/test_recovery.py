@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 import pytest
 
 from app.services.recovery import recover
-from tests.support.pipeline import claim, count, execute, expire_leases, work
+from tests.support.pipeline import claim, count, execute, expire_leases, metric, work
 from tests.support.providers import (
     PHONE,
     Gateway,
@@ -123,11 +123,8 @@ def test_three_tenants_stuck_rows_keep_their_own_tenant_and_correlation_id(
     assert sorted(it["outcome"] for it in logs) == ["recovery_hard_error", "sent", "sent"]
     assert all(it["age_seconds"] >= 3600 and it["attempt"] == 2 for it in logs)
 
-    def metrics():
-        return staff_api.app.test_client().get("/metrics", headers=staff_api.headers).text
-
-    for line in ("stuck_at_start 3.0", "recovered_total 2.0", "failed_total 1.0"):
-        wait_for(lambda line=line: f"restante_recovery_{line}" in metrics())
+    for name, value in {"stuck_at_start": 3, "recovered_total": 2, "failed_total": 1}.items():
+        wait_for(lambda name=name, value=value: metric(staff_api, f"recovery_{name}") == value)
     for headers, status in (({}, 401), (tenant.headers, 403)):
         assert tenant.app.test_client().get("/metrics", headers=headers).status_code == status
 

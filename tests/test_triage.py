@@ -4,6 +4,7 @@ import random
 
 from app.database import run_alone
 from app.services import health
+from app.services.actors import cli_actor
 from tests.support.pipeline import count, execute, fail, succeed
 from tests.support.waiting import wait_for
 
@@ -75,6 +76,7 @@ def test_tallies_equal_the_deliveries_whatever_is_done_to_them(acme):
     ]
     for step in chance.choices(steps, k=60):
         step()
+        assert health.dead_letter_count(cli_actor()) == count("deliveries", "status = 'failed'")
     truth = run_alone("""
         SELECT replace(status, 'pending', 'waiting'), channel_id,
                CASE WHEN status = 'pending' THEN 'epoch' ELSE date_trunc('hour', updated_at) END,
@@ -82,7 +84,7 @@ def test_tallies_equal_the_deliveries_whatever_is_done_to_them(acme):
         FROM deliveries GROUP BY 1, 2, 3""")
     tallied = run_alone("""
         SELECT state, channel_id, hour, sum(count) FROM (
-            SELECT state, channel_id, hour, count FROM tallies
+            SELECT state, channel_id, hour, count FROM tallies WHERE state <> 'all_failed'
             UNION ALL SELECT state, channel_id, hour, count FROM tally_changes
         ) both_tables GROUP BY 1, 2, 3 HAVING sum(count) <> 0""")
     assert len(truth) > 4

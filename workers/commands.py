@@ -1,12 +1,13 @@
 """The commands that run processes. Each imports its own code, so that the others start quickly."""
 
 import os
+from typing import Any
 
 import click
 from flask import Flask
 from flask.cli import with_appcontext
 
-from app.cli.common import Command, one_line_errors, uses_database
+from app.cli.common import Command, one_line_errors, print_json, uses_database
 from app.services import readiness, users
 from app.settings import current_settings
 
@@ -80,6 +81,47 @@ def demo(host: str, port: int, workers: int) -> None:
         run_demo(current_settings().home, host, port, workers)
 
 
+@click.command()
+@click.option("--host", default="127.0.0.1", show_default=True)
+@click.option("--port", type=click.IntRange(1, 65535), default=8001, show_default=True)
+@uses_database
+def gateway(host: str, port: int) -> None:
+    """Take messages over WebSocket, and from the MQTT broker in RESTANTE_MQTT_URL."""
+    from workers.gateway.serve import run_gateway
+
+    run_gateway(host, port, os.environ)
+
+
+_LOADGEN_URLS = {
+    "http": "http://127.0.0.1:8000",
+    "ws": "ws://127.0.0.1:8001",
+    "mqtt": "mqtt://127.0.0.1:1883",
+}
+
+
+@click.command()
+@click.option("--transport", type=click.Choice(list(_LOADGEN_URLS)), default="http")
+@click.option("--url", help="The web server, gateway or broker. By default, the local one.")
+@click.option("--key", envvar="RESTANTE_API_KEY", show_envvar=True, help="For http and ws.")
+@click.option("--topic", default="loadgen", help="For mqtt: it publishes below this.")
+@click.option("--rate", type=click.FloatRange(0, min_open=True), default=100, help="A second.")
+@click.option("--count", type=click.IntRange(1), default=100)
+@click.option("--connections", type=click.IntRange(1, 1000), default=8)
+@click.option("--dedupe-key", help="Make them all duplicates of one another.")
+@click.option("--type", default="loadgen.test", show_default=True)
+def loadgen(url: str | None, **options: Any) -> None:
+    """Send real messages at a steady rate. Prints how many were accepted, duplicate and refused."""
+    import uvloop
+
+    from workers.gateway.loadgen import Load, generate
+
+    if options["transport"] != "mqtt" and not options["key"]:
+        raise click.ClickException("Give an API key, with --key or in RESTANTE_API_KEY.")
+    load = Load(url=(url or _LOADGEN_URLS[options["transport"]]).rstrip("/"), **options)
+    with one_line_errors():
+        print_json(uvloop.run(generate(load)))
+
+
 def register_commands(app: Flask) -> None:
-    for command in (web, worker, sweeper, up, demo):
+    for command in (web, worker, sweeper, up, demo, gateway, loadgen):
         app.cli.add_command(command)

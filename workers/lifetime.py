@@ -29,9 +29,14 @@ class StopFlag:
         self.raised = True
 
 
+def this_app() -> Flask:
+    """The app itself, for threads that `current_app` does not reach."""
+    return cast(LocalProxy[Flask], current_app)._get_current_object()
+
+
 def start_thread(name: str, work: Callable[[], None]) -> threading.Thread:
     """A thread with an app context, and so a database session, of its own."""
-    app = cast(LocalProxy[Flask], current_app)._get_current_object()
+    app = this_app()
 
     def run() -> None:
         with app.app_context():

@@ -10,9 +10,11 @@ import structlog
 
 from app.database import UNAVAILABLE, hot_connection, run
 from app.services import (
+    bursts,
     cascade,
     health,
     liveness,
+    metrics,
     outbox,
     receipts,
     recovery,
@@ -48,6 +50,8 @@ def run_sweeper(settings: Settings) -> None:
         Periodic("receipts", 0.5, receipts.retry_unmatched),
         Periodic("subscriptions", 0.5, subscriptions.forward_events),
         Periodic("replay runs", 0.2, run_steps.step_runs),
+        Periodic("bursts", 0.5, bursts.send_updates),
+        Periodic("ingest counts", 10, metrics.fold_ingest_counts),
         Periodic("tallies", 2, health.fold_tallies),
         Periodic("expiry", 600, sign_in.purge_expired),
     ]

@@ -11,4 +11,7 @@ _found: list[Adapter[Any]] = [
     importlib.import_module(f"{kinds.__name__}.{module.name}").adapter
     for module in pkgutil.iter_modules(kinds.__path__)
 ]
-ADAPTERS = {adapter.name: adapter for adapter in sorted(_found, key=lambda it: it.costs_money)}
+ADAPTERS = {
+    adapter.name: adapter
+    for adapter in sorted(_found, key=lambda it: (it.name != "webhook", it.label))
+}

@@ -9,6 +9,7 @@ import msgspec
 
 from app.causes import Cause
 from app.channels.http import Http, Reply, Request
+from app.channels.json_api import json_headers
 from app.channels.outcome import Outcome
 from app.channels.receipts import Callback, Receipt
 from app.channels.signing import SigningKey
@@ -88,12 +89,16 @@ class Adapter(ABC, Generic[ConfigT]):
         """May raise Unsendable."""
 
     @abstractmethod
-    def headers(
-        self, destination: Destination[ConfigT], message: Outgoing, body: bytes
-    ) -> dict[str, str]: ...
+    async def send(
+        self, http: Http, destination: Destination[ConfigT], message: Outgoing
+    ) -> Outcome:
+        """May raise Unsendable or NoReply."""
 
-    @abstractmethod
-    def interpret(self, reply: Reply) -> Outcome: ...
+    def address(self, config: ConfigT, message: Outgoing) -> str | None:
+        """The message's recipient, or else the channel's default."""
+        return (message.recipient or {}).get(self.address_field or "") or getattr(
+            config, "to", None
+        )
 
     def takes_receipts(self, config: ConfigT) -> bool:
         """Whether this config has what is needed to verify them."""
@@ -106,15 +111,6 @@ class Adapter(ABC, Generic[ConfigT]):
     def handshake(self, config: ConfigT, callback: Callback) -> str:
         """The answer to a provider that checks its receipt URL with a GET."""
         raise NotFound("This channel takes receipts by POST.")
-
-    def request(self, destination: Destination[ConfigT], message: Outgoing) -> Request:
-        body = message.pinned_body or self.body(destination.config, message)
-        return Request(self.url(destination.config), self.headers(destination, message, body), body)
-
-    async def send(
-        self, http: Http, destination: Destination[ConfigT], message: Outgoing
-    ) -> Outcome:
-        return self.interpret(await http.post(self.request(destination, message)))
 
     @property
     def kind(self) -> str:
@@ -139,3 +135,24 @@ class Adapter(ABC, Generic[ConfigT]):
             value: Any = getattr(destination.config, name)
             found += value.values() if isinstance(value, dict) else [value] if value else []
         return found
+
+
+class HttpAdapter(Adapter[ConfigT]):
+    """For a kind that sends with one POST."""
+
+    @abstractmethod
+    def interpret(self, reply: Reply) -> Outcome: ...
+
+    def headers(
+        self, destination: Destination[ConfigT], message: Outgoing, body: bytes
+    ) -> dict[str, str]:
+        return json_headers()
+
+    def request(self, destination: Destination[ConfigT], message: Outgoing) -> Request:
+        body = message.pinned_body or self.body(destination.config, message)
+        return Request(self.url(destination.config), self.headers(destination, message, body), body)
+
+    async def send(
+        self, http: Http, destination: Destination[ConfigT], message: Outgoing
+    ) -> Outcome:
+        return self.interpret(await http.post(self.request(destination, message)))

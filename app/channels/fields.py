@@ -25,9 +25,10 @@ def check_url(text: str, allowed_networks: Sequence[Network], field: str) -> Non
     def invalid(problem: str) -> Invalid:
         return Invalid(f"{field}: {problem}", field=field)
 
+    schemes = ("smtp",) if field == "config.host" else ("http", "https")
     try:
         url = URL(text)
-        usable = url.scheme in ("http", "https") and url.port and url.host
+        usable = url.scheme in schemes and url.port and url.host
     except (ValueError, IndexError):
         usable = False
     if not usable or not _HOST.fullmatch(host := url.raw_host or "") or text != text.strip():

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import lru_cache
 from http import HTTPStatus
+from typing import Any
 
 import aiohttp
 import msgspec
@@ -79,17 +80,18 @@ def parse_retry_after(value: str) -> float | None:
 
 class Http:
     def __init__(self, settings: Settings) -> None:
-        self._timeout = settings.send_timeout_seconds
+        self.timeout = settings.send_timeout_seconds
+        self.open_socket = guarded_sockets(settings.allowed_networks)
+        # For what an adapter keeps between sends, such as an access token.
+        self.memory: dict[object, Any] = {}
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(
-                limit=0, socket_factory=guarded_sockets(settings.allowed_networks)
-            ),
+            connector=aiohttp.TCPConnector(limit=0, socket_factory=self.open_socket),
             # Tenants share this session, so it must remember nothing.
             cookie_jar=aiohttp.DummyCookieJar(),
             headers={"User-Agent": "Restante", "Accept-Encoding": "identity"},
             # Connecting runs out first, so that we know when nothing can have been sent.
             timeout=aiohttp.ClientTimeout(
-                total=None, connect=self._timeout * 2 / 3, ceil_threshold=math.inf
+                total=None, connect=self.timeout * 2 / 3, ceil_threshold=math.inf
             ),
             auto_decompress=False,
             read_bufsize=MAX_READ_BYTES,
@@ -103,7 +105,7 @@ class Http:
         reply = None
         try:
             async with (
-                asyncio.timeout(self._timeout),
+                asyncio.timeout(self.timeout),
                 self._session.post(
                     url, data=request.body, headers=request.headers, allow_redirects=False
                 ) as response,
@@ -124,7 +126,7 @@ class Http:
             case aiohttp.ConnectionTimeoutError():
                 return NoReply(Cause.TIMEOUT, f"Could not connect to {host} in time")
             case TimeoutError():
-                return NoReply(Cause.TIMEOUT, f"No answer from {host} in {self._timeout:g} s")
+                return NoReply(Cause.TIMEOUT, f"No answer from {host} in {self.timeout:g} s")
             case aiohttp.ClientConnectorDNSError():
                 return NoReply(Cause.DNS, f"Could not resolve {error.host}")
             case aiohttp.ClientConnectorCertificateError():

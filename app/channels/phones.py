@@ -1,16 +1,13 @@
 """What the kinds that send to a phone have in common."""
 
 import re
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
-import msgspec
 import phonenumbers
 from msgspec import Meta
 
 from app.causes import Cause
-from app.channels.contract import Adapter, Outgoing, Unsendable
-from app.channels.http import Reply
-from app.channels.outcome import Outcome, Verdict
+from app.channels.contract import HttpAdapter, Outgoing, Unsendable
 from app.errors import Invalid
 from app.validation import Input, Label
 
@@ -18,8 +15,6 @@ _PLUS = re.compile(r"[\s(\u200e\u200f\u202a-\u202e]*(?:tel:)?[+\uff0b](.*)", re.
 # Letters would be read as the digits that they share a key with.
 _DIALLABLE = re.compile(r"[\d\s().\-/\u2010-\u2015\u200e\u200f\u202a-\u202e]+")
 _TRUNK_PREFIX = re.compile(r"\(0\)")
-
-Credential = Annotated[str, Meta(pattern=r"\A[\x21-\x7e]+\Z", max_length=2000)]
 
 
 def tidied(text: str) -> str:
@@ -98,11 +93,11 @@ class PhoneConfig(Input, kw_only=True):
 PhoneConfigT = TypeVar("PhoneConfigT", bound=PhoneConfig)
 
 
-class PhoneAdapter(Adapter[PhoneConfigT]):
+class PhoneAdapter(HttpAdapter[PhoneConfigT]):
     address_field = "phone"
 
     def recipient(self, config: PhoneConfigT, message: Outgoing) -> str:
-        given = (message.recipient or {}).get("phone") or config.to
+        given = self.address(config, message)
         if not given:
             raise Unsendable(Cause.BAD_RECIPIENT, "There is no to.phone and no default recipient")
         try:
@@ -115,53 +110,3 @@ class PhoneAdapter(Adapter[PhoneConfigT]):
             )
             raise Unsendable(Cause.BAD_RECIPIENT, problem)
         return number
-
-    def text(self, message: Outgoing, limit: int) -> str:
-        """`limit` counts UTF-16 units, as the strictest providers do."""
-        text = "\n".join(filter(None, (message.title, message.body))) or message.type
-        units = text.encode("utf-16-le")
-        if len(units) <= 2 * limit:
-            return text
-        return units[: 2 * (limit - 3)].decode("utf-16-le", errors="ignore") + "..."
-
-    def accepted(self, reply: Reply, *id_path: str | int) -> Outcome:
-        """It has been accepted even if the provider's id cannot be read."""
-        id = dig(reply.json(), *id_path)
-        usable = isinstance(id, str | int) and str(id).isprintable() and len(str(id)) <= 255
-        outcome = Outcome(Verdict.SENT, status_code=reply.status, reply=reply.body)
-        outcome.provider_message_id = str(id) if usable else None
-        return outcome
-
-    def refused(self, reply: Reply, cause: Cause | None = None, code: object = None) -> Outcome:
-        """By the cause that the provider's own code gives, or else by the status."""
-        by_status = {401: Cause.UNAUTHORIZED, 403: Cause.UNAUTHORIZED, 429: Cause.RATE_LIMITED}
-        by_status |= dict.fromkeys((404, 405, 408, 409), Cause.HTTP_4XX)
-        by_class = {3: Cause.REDIRECT, 4: Cause.REJECTED}
-        known = cause is not None
-        cause = cause or by_status.get(reply.status) or by_class.get(reply.status // 100)
-        final = cause in (Cause.REJECTED, Cause.OPTED_OUT, Cause.BAD_RECIPIENT)
-        outcome = reply.failure(Verdict.FAIL if final else Verdict.RETRY, cause or Cause.HTTP_5XX)
-        # A server or proxy that failed, or is still at work on it, may have sent the message.
-        outcome.maybe_accepted = not known and (reply.status == 409 or reply.status >= 500)
-        outcome.opted_out = cause is Cause.OPTED_OUT
-        if str(code).isdigit():
-            outcome.error = f"{outcome.error}, provider's code {str(code)[:12]}"
-        return outcome
-
-
-def dig(value: Any, *path: str | int) -> Any:
-    """A part of parsed JSON, or None where it is not as expected."""
-    try:
-        for step in path:
-            value = value[step]
-    except (LookupError, TypeError):
-        return None
-    return value
-
-
-def json_body(**fields: Any) -> bytes:
-    return msgspec.json.encode({name: value for name, value in fields.items() if value is not None})
-
-
-def bearer_json(token: str) -> dict[str, str]:
-    return {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}

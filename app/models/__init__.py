@@ -11,6 +11,7 @@ from app.models.accounts import (
     Tenant,
     User,
 )
+from app.models.bursts import Burst, ingest_counts
 from app.models.channels import Channel, Route
 from app.models.deliveries import Attempt, Delivery, Job, Lane, Status, StoredReceipt, Submission
 from app.models.messages import IdempotencyKey, Message
@@ -25,6 +26,7 @@ __all__ = [
     "ApiKey",
     "Attempt",
     "AuditEntry",
+    "Burst",
     "Channel",
     "Counter",
     "Delivery",
@@ -50,5 +52,6 @@ __all__ = [
     "Tenant",
     "User",
     "Worker",
+    "ingest_counts",
     "tally_changes",
 ]

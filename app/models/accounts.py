@@ -110,7 +110,18 @@ class Source(Base):
     tenant_id: Mapped[str] = belongs_to("tenants")
     name: Mapped[str]
     rate_limit: Mapped[int]
+    # Empty for RESTANTE_DEDUPE_TTL_SECONDS; 0 for no dedupe.
+    dedupe_window_seconds: Mapped[float | None]
+    dedupe_mode: Mapped[str] = mapped_column(server_default="annotate")
+    collapse_interval_seconds: Mapped[float] = mapped_column(server_default="30")
+    derive_dedupe_key: Mapped[Off]
+    max_connections: Mapped[int] = mapped_column(server_default="32")
+    sealed_signing_secret: Mapped[str | None]
     created_at: Mapped[Now]
+
+    @property
+    def require_signature(self) -> bool:
+        return self.sealed_signing_secret is not None
 
 
 class ApiKey(Base):

@@ -43,6 +43,10 @@ class Channel(Base):
     # Empty if only a dead letter triggers the fallback.
     fallback_after_seconds: Mapped[float | None]
     fallback_only: Mapped[Off]
+    min_severity: Mapped[str | None]
+    send_duplicates: Mapped[bool] = mapped_column(server_default=sa.true())
+    block_types: Mapped[list[str]] = mapped_column(ARRAY(sa.Text), server_default="{}")
+    block_titles: Mapped[list[str]] = mapped_column(ARRAY(sa.Text), server_default="{}")
     active: Mapped[bool]
     paused: Mapped[Off]
     # Only staff can change a locked channel.
@@ -71,4 +75,6 @@ class Route(Base):
     adapter: Mapped[str]
     has_default_recipient: Mapped[Off]
     fallback_only: Mapped[Off]
+    min_severity: Mapped[str | None]
+    send_duplicates: Mapped[bool] = mapped_column(server_default=sa.true())
     topics: Mapped[list[str]] = mapped_column(ARRAY(sa.Text))

@@ -11,7 +11,7 @@ from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.orm import Mapped, mapped_column
 
 from app.database import Base
-from app.models.columns import Key, Now, id_column, partial_index
+from app.models.columns import Key, Now, Off, id_column, partial_index
 
 
 class Message(Base):
@@ -47,6 +47,8 @@ class Message(Base):
     correlation_id: Mapped[Key | None]
     dedupe_key: Mapped[Key | None]
     dedupe_count: Mapped[int] = mapped_column(server_default="1")
+    # A duplicate that was only counted. The latest of a burst is delivered later, as its update.
+    collapsed: Mapped[Off]
     idempotency_key: Mapped[Key | None]
     expires_at: Mapped[datetime | None]
     acknowledged_at: Mapped[datetime | None]

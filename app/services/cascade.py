@@ -23,7 +23,11 @@ WITH due AS (
     SELECT d.id, d.tenant_id, d.message_id, d.type, m.expires_at, row_number() OVER () AS n,
            coalesce(d.cascade_id, d.id) AS cascade_id,
            CASE WHEN coalesce(m.expires_at > now(), true) AND NOT {is_confirmed("d")}
-                THEN (SELECT fallback_channel_id FROM channels WHERE id = d.channel_id)
+                THEN (
+                    SELECT id FROM channels
+                    WHERE id = (SELECT fallback_channel_id FROM channels WHERE id = d.channel_id)
+                      AND (send_duplicates OR m.dedupe_count = 1)
+                )
            END AS target
     FROM (
         SELECT * FROM deliveries WHERE fallback_due_at <= now()

@@ -84,7 +84,7 @@ def described_config(actor: Actor, channel: Channel) -> list[tuple[str, str]]:
 
 def _checked(adapter: Adapter[Any], values: dict[str, Any]) -> Any:
     config = convert(values, adapter.config_type, within="config")
-    field = "config.base_url" if hasattr(config, "base_url") else "config.url"
+    field = "config." + next(name for name in ("base_url", "host", "url") if hasattr(config, name))
     check_url(adapter.url(config), current_settings().allowed_networks, field)
     return config
 

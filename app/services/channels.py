@@ -16,12 +16,14 @@ from app.models import Channel
 from app.services import audit, cascade, channel_config, outbox, routing, vault
 from app.services.actors import Actor, Permission, get_owned
 from app.services.changes import assign, unique
+from app.services.incoming import Severity
 from app.services.paging import Page, Paging, paginate
 from app.services.retries import DEFAULT_FALLBACK_SECONDS, DEFAULT_SCHEDULE
 from app.validation import Input, Label, Name, given_fields
 
 DEFAULT_MAX_IN_FLIGHT = 256
 _NAME_TAKEN = "There is already a channel with this name."
+_ROUTED_BY = {"name", "topics", "fallback_only", "min_severity", "send_duplicates"}
 _LIVE = Channel.deleted_at.is_(None)
 
 Topics = Annotated[list[Label], Meta(max_length=100)]
@@ -47,6 +49,10 @@ class ChannelChanges(Input):
     fallback_channel_id: Label | UnsetType | None = UNSET
     fallback_after_seconds: FallbackDelay | UnsetType | None = UNSET
     fallback_only: bool | UnsetType = UNSET
+    min_severity: Severity | UnsetType | None = UNSET
+    send_duplicates: bool | UnsetType = UNSET
+    block_types: Topics | UnsetType = UNSET
+    block_titles: Topics | UnsetType = UNSET
 
 
 class NewChannel(ChannelChanges, kw_only=True):
@@ -64,6 +70,7 @@ def create_channel(actor: Actor, new: NewChannel) -> Channel:
     defaults = {
         # Nobody should pay for a text of every message by leaving a field out.
         "topics": [] if adapter.costs_money else ["*"],
+        "send_duplicates": not adapter.costs_money,
         "active": True,
         "retry_schedule": list(DEFAULT_SCHEDULE),
         "max_in_flight": DEFAULT_MAX_IN_FLIGHT,
@@ -92,7 +99,7 @@ def update_channel(actor: Actor, channel_id: str, changes: ChannelChanges) -> tu
     config = channel_config.change_config(channel, fields.pop("config", {}))
     with unique("name", _NAME_TAKEN):
         changed = assign(channel, fields)
-    if changed.keys() & {"name", "topics", "fallback_only"} or "config.to" in config:
+    if changed.keys() & _ROUTED_BY or "config.to" in config:
         routing.publish_route(channel)
     if config or changed.keys() & {"fallback_channel_id", "fallback_after_seconds"}:
         cascade.check_fallback(channel)
@@ -102,7 +109,9 @@ def update_channel(actor: Actor, channel_id: str, changes: ChannelChanges) -> tu
     db.session.commit()
     if config or changed.keys() & {"active", "paused"}:
         outbox.make_channel_due(channel.id)
-    return channel, channel.active and bool(config or "active" in changed)
+    return channel, channel.active and bool(
+        config or changed.keys() & {"active", "block_types", "block_titles"}
+    )
 
 
 def delete_channel(actor: Actor, channel_id: str) -> None:

@@ -17,11 +17,15 @@ from app.services.channels import channels_by_id
 PERIODS = {"24h": (1, 24), "7d": (6, 28), "30d": (24, 30)}
 MAX_CHANNELS = 12
 
+_ALL_FAILED = "all_failed"
 _FOLD_LOCK = 0x7265_7374_0003
 _FOLD = """
 WITH taken AS (DELETE FROM tally_changes RETURNING *)
 INSERT INTO tallies (state, hour, channel_id, tenant_id, count)
 SELECT state, hour, channel_id, tenant_id, sum(count) FROM taken GROUP BY 1, 2, 3, 4
+UNION ALL
+SELECT 'all_failed', 'epoch', channel_id, tenant_id, sum(count) FROM taken
+WHERE state = 'failed' GROUP BY 3, 4
 ON CONFLICT (state, hour, channel_id) DO UPDATE SET count = tallies.count + excluded.count
 """
 
@@ -90,14 +94,14 @@ def counts_by_channel(
     rows = _tallies(actor, channel_ids)
     recently_sent = rows.c.state.in_(["sent", "delivered"]) & (rows.c.hour >= sent_since)
     query = sa.select(rows.c.channel_id, rows.c.state, _total(rows)).where(
-        rows.c.state.in_(["failed", "waiting", "retrying"]) | recently_sent
+        rows.c.state.in_([_ALL_FAILED, "waiting", "retrying"]) | recently_sent
     )
     counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for channel_id, state, total in db.session.execute(
         query.group_by(rows.c.channel_id, rows.c.state)
     ):
         if total:
-            counts[channel_id][state] = total
+            counts[channel_id]["failed" if state == _ALL_FAILED else state] = total
     under_way = sa.select(Delivery.channel_id, sa.func.count()).where(
         Delivery.status == Status.SENDING.value, actor.owns(Delivery.tenant_id)
     )
@@ -109,7 +113,7 @@ def counts_by_channel(
 
 def dead_letter_count(actor: Actor) -> int:
     rows = _tallies(actor, None)
-    return db.session.scalar(sa.select(_total(rows)).where(rows.c.state == "failed")) or 0
+    return db.session.scalar(sa.select(_total(rows)).where(rows.c.state == _ALL_FAILED)) or 0
 
 
 def worst_first(counts: dict[str, Counter[str]]) -> list[ChannelHealth]:
@@ -166,7 +170,10 @@ def _tallies(actor: Actor, channel_ids: Collection[str] | None) -> sa.Subquery:
         .where(sa.true() if channel_ids is None else table.c.channel_id.in_(channel_ids))
         for table in (Tally.__table__, tally_changes)
     ]
-    return sa.union_all(*parts).subquery()
+    changes = tally_changes.c
+    unfolded = (sa.literal(_ALL_FAILED), changes.hour, changes.channel_id, changes["count"])
+    failed = parts[1].with_only_columns(*unfolded).where(changes.state == "failed")
+    return sa.union_all(*parts, failed).subquery()
 
 
 def _total(rows: sa.Subquery) -> sa.ColumnElement[int]:

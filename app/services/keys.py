@@ -21,7 +21,9 @@ _AUTHENTICATE = f"""
 SELECT k.id, k.name, k.tenant_id IS NULL AS staff, k.source_id IS NOT NULL AS sends_only,
        t.id AS tenant_id, t.rate_limit AS tenant_limit, t.routing_version,
        t.suspended, lower(%(tenant)s) IN (t.id, lower(t.name)) AS is_named_tenant,
-       s.id AS source_id, s.rate_limit AS source_limit,
+       s.id AS source_id, s.rate_limit AS source_limit, s.dedupe_window_seconds,
+       CASE WHEN s.dedupe_mode = 'collapse' THEN s.collapse_interval_seconds END AS collapse,
+       s.derive_dedupe_key, s.max_connections, s.sealed_signing_secret,
        coalesce(k.last_used_at < now() - interval '1 minute', true) AS use_is_news
 FROM api_keys k
 LEFT JOIN LATERAL (
@@ -61,6 +63,12 @@ class Sender:
     source_limit: int
     routing_version: int
     suspended: bool
+    dedupe_window: float | None = None
+    # None unless its duplicates are collapsed.
+    collapse_interval: float | None = None
+    derives_dedupe_key: bool = False
+    max_connections: int = 0
+    sealed_signing_secret: str | None = None
 
 
 def hash_token(token: str) -> bytes:
@@ -154,4 +162,16 @@ def authenticate(token: str, tenant: str | None) -> tuple[Actor, Sender | None]:
         key.source_limit,
         key.routing_version,
         key.suspended,
+        key.dedupe_window_seconds,
+        key.collapse,
+        key.derive_dedupe_key,
+        key.max_connections,
+        key.sealed_signing_secret,
     )
+
+
+def sender_of(actor: Actor, sender: Sender | None) -> Sender:
+    actor.require(Permission.SEND)
+    actor.require_tenant()
+    assert sender
+    return sender

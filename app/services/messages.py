@@ -65,7 +65,7 @@ def count_statuses(messages: Sequence[Message]) -> Mapping[str, dict[str, int]]:
 def skipped_channels(message: Message) -> list[tuple[routing.Candidate, routing.Skip]]:
     """The channels that existed when the message came and did not get it, and why."""
     router = routing.router_at(message.tenant_id, message.routing_version)
-    return router.skipped(message.type, message.recipient, message.named_channels)
+    return router.skipped(routing.Envelope.of_stored(message))
 
 
 def reveal_message(actor: Actor, message_id: str) -> Message:

@@ -5,7 +5,7 @@ import shlex
 import threading
 
 from app.channels import ADAPTERS
-from app.channels.contract import Outgoing, Unsendable
+from app.channels.contract import HttpAdapter, Outgoing, Unsendable
 from app.channels.http import Http
 from app.channels.outcome import Outcome
 from app.database import database_now, db
@@ -62,6 +62,8 @@ def as_curl(channel: Channel, message: Message, delivery: Delivery) -> str | Non
     if channel.deleted_at:
         return None
     adapter, destination = ADAPTERS[channel.adapter], vault.destination_of(channel)
+    if not isinstance(adapter, HttpAdapter):
+        return None
     fields = {
         name: getattr(message, name)
         for name in Outgoing.__struct_fields__

@@ -7,21 +7,27 @@ from dataclasses import dataclass
 from enum import StrEnum
 from functools import lru_cache
 from itertools import chain
+from typing import NamedTuple, get_args
 
 import sqlalchemy as sa
 
 from app.channels import ADAPTERS
 from app.database import db, run_alone
 from app.errors import Invalid
-from app.models import Channel, Route, Tenant
+from app.models import Channel, Message, Route, Tenant
 from app.services import vault
 from app.services.events import EVENT_TYPES
+from app.services.incoming import NewMessage, Severity
 
 _ROUTES_AT_VERSION = """
-SELECT channel_id, name, adapter, topics, has_default_recipient, fallback_only FROM routes
+SELECT channel_id, name, adapter, topics, has_default_recipient, fallback_only, min_severity,
+       send_duplicates
+FROM routes
 WHERE tenant_id = %(tenant)s AND since <= %(version)s AND (until IS NULL OR until > %(version)s)
 ORDER BY channel_id
 """
+
+_RANK = {severity: rank for rank, severity in enumerate(get_args(Severity))}
 
 
 class Skip(StrEnum):
@@ -30,6 +36,32 @@ class Skip(StrEnum):
     PERSONAL = "personal"
     NO_RECIPIENT = "no_recipient"
     FALLBACK_ONLY = "fallback_only"
+    SEVERITY = "below_severity"
+    DUPLICATE = "duplicate"
+
+
+class Envelope(NamedTuple):
+    """All that routing looks at in a message."""
+
+    type: str
+    addresses: frozenset[str]
+    # As the sender wrote them, until the router has made ids of them.
+    named: frozenset[str] | None
+    severity: str | None
+    duplicate: bool
+
+    @classmethod
+    def of_new(cls, message: NewMessage, dedupe_count: int) -> "Envelope":
+        named = None if message.channels is None else frozenset(message.channels)
+        return cls(
+            message.type, frozenset(message.to or ()), named, message.severity, dedupe_count > 1
+        )
+
+    @classmethod
+    def of_stored(cls, message: Message) -> "Envelope":
+        named = None if message.named_channels is None else frozenset(message.named_channels)
+        addresses = frozenset(message.recipient or ())
+        return cls(message.type, addresses, named, message.severity, message.dedupe_count > 1)
 
 
 @dataclass(frozen=True)
@@ -40,11 +72,12 @@ class Candidate:
     topics: list[str]
     has_default_recipient: bool
     fallback_only: bool
+    min_severity: str | None
+    send_duplicates: bool
 
-    def skip(
-        self, type: str, addresses: frozenset[str], named: frozenset[str] | None
-    ) -> Skip | None:
-        """Why a message does not come here. `named` has the ids of the channels that it names."""
+    def skip(self, envelope: Envelope) -> Skip | None:
+        """Why a message does not come here."""
+        type, addresses, named, severity, duplicate = envelope
         address = ADAPTERS[self.adapter].address_field
         if self.fallback_only:
             return Skip.FALLBACK_ONLY
@@ -57,7 +90,9 @@ class Candidate:
             return Skip.PERSONAL
         if address and address not in addresses and not self.has_default_recipient:
             return Skip.NO_RECIPIENT
-        return None
+        if self.min_severity and _RANK[severity or "info"] < _RANK[self.min_severity]:
+            return Skip.SEVERITY
+        return Skip.DUPLICATE if duplicate and not self.send_duplicates else None
 
 
 class Router:
@@ -67,38 +102,30 @@ class Router:
         self._candidates = candidates
         self._known = {each.name.lower(): each for each in candidates}
         self._known |= {each.channel_id: each for each in candidates}
-        self._matching = lru_cache(maxsize=256)(self._find_matching)
+        self.route = lru_cache(maxsize=256)(self._route)
 
-    def route(
-        self, type: str, recipient: dict[str, str] | None, named: Sequence[str] | None
-    ) -> Sequence[str]:
-        return self._matching(type, frozenset(recipient or ()), self._ids(named))
-
-    def skipped(
-        self, type: str, recipient: dict[str, str] | None, named: Sequence[str] | None
-    ) -> list[tuple[Candidate, Skip]]:
-        message = (type, frozenset(recipient or ()), self._ids(named))
-        return [(each, why) for each in self._candidates if (why := each.skip(*message))]
+    def skipped(self, envelope: Envelope) -> list[tuple[Candidate, Skip]]:
+        envelope = self._with_ids(envelope)
+        return [(each, why) for each in self._candidates if (why := each.skip(envelope))]
 
     def subscribers(self, event_type: str) -> list[str]:
         """The channels that name an event in their topics. No glob matches one."""
         return [each.channel_id for each in self._candidates if event_type in each.topics]
 
-    def _ids(self, named: Sequence[str] | None) -> frozenset[str] | None:
+    def _with_ids(self, envelope: Envelope) -> Envelope:
+        if envelope.named is None:
+            return envelope
         try:
-            return (
-                None
-                if named is None
-                else frozenset(self._known[it.lower()].channel_id for it in named)
-            )
+            ids = frozenset(self._known[name.lower()].channel_id for name in envelope.named)
         except KeyError as unknown:
             raise Invalid(f"There is no channel {unknown}.", code="unknown_channel") from None
+        return envelope._replace(named=ids)
 
-    def _find_matching(
-        self, type: str, addresses: frozenset[str], named: frozenset[str] | None
-    ) -> list[str]:
+    def _route(self, envelope: Envelope) -> list[str]:
+        envelope = self._with_ids(envelope)
+        named = envelope.named
         asked = self._candidates if named is None else map(self._known.__getitem__, sorted(named))
-        return [each.channel_id for each in asked if not each.skip(type, addresses, named)]
+        return [each.channel_id for each in asked if not each.skip(envelope)]
 
 
 @lru_cache(maxsize=2000)
@@ -133,6 +160,8 @@ def publish_route(channel: Channel) -> None:
                     getattr(vault.destination_of(channel).config, "to", None)
                 ),
                 fallback_only=channel.fallback_only,
+                min_severity=channel.min_severity,
+                send_duplicates=channel.send_duplicates,
             )
         )
     naming_events = sa.select(Route.topics).where(

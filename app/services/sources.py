@@ -1,14 +1,18 @@
 """Sources: a tenant's named senders."""
 
+import math
+import secrets
 from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
 import sqlalchemy as sa
-from msgspec import UNSET, UnsetType
+from msgspec import UNSET, Meta, UnsetType
 
 from app.database import db
 from app.errors import Invalid
 from app.models import Source
-from app.services import audit, keys
+from app.services import audit, keys, vault
 from app.services.actors import Actor, Permission, get_owned
 from app.services.changes import assign, unique
 from app.services.paging import Page, Paging, paginate
@@ -20,40 +24,65 @@ EVENT_SOURCE = "restante"
 _NAME_TAKEN = "There is already a source with this name."
 
 
-class NewSource(Input):
-    name: Name
-    rate_limit: RateLimit = DEFAULT_RATE_LIMIT
-
-
 class SourceChanges(Input):
     name: Name | UnsetType = UNSET
     rate_limit: RateLimit | UnsetType = UNSET
+    dedupe_window_seconds: Annotated[float, Meta(ge=0, le=7 * 86400)] | UnsetType | None = UNSET
+    dedupe_mode: Literal["annotate", "collapse"] | UnsetType = UNSET
+    collapse_interval_seconds: Annotated[float, Meta(gt=0, le=86400)] | UnsetType = UNSET
+    derive_dedupe_key: bool | UnsetType = UNSET
+    max_connections: Annotated[int, Meta(ge=1, le=10_000)] | UnsetType = UNSET
+    require_signature: bool | UnsetType = UNSET
 
 
-def create_source(actor: Actor, new: NewSource) -> tuple[Source, str]:
-    """Return the source and the token of its first key."""
+class NewSource(SourceChanges, kw_only=True):
+    name: Name
+
+
+@dataclass(frozen=True)
+class Saved:
+    source: Source
+    # Each is shown this once.
+    signing_secret: str | None
+    api_key: str | None = None
+
+
+def create_source(actor: Actor, new: NewSource) -> Saved:
     actor.require(Permission.MANAGE_KEYS)
-    source = Source(tenant_id=actor.require_tenant(), name=new.name, rate_limit=new.rate_limit)
+    source = Source(tenant_id=actor.require_tenant(), name=new.name, rate_limit=DEFAULT_RATE_LIMIT)
     with unique("name", _NAME_TAKEN):
         db.session.add(source)
+        _, secret = _apply(source, given_fields(new))
     audit.add(actor, "create", "source", source.id, source.tenant_id, name=source.name)
     _, token = keys.add_key(actor, source.name, source.tenant_id, source.id)
     db.session.commit()
-    return source, token
+    return Saved(source, secret, token)
 
 
-def update_source(actor: Actor, source_id: str, changes: SourceChanges) -> Source:
+def update_source(actor: Actor, source_id: str, changes: SourceChanges) -> Saved:
     actor.require(Permission.MANAGE_KEYS)
-    source = get_source(actor, source_id)
-    fields = given_fields(changes)
+    source, fields = get_source(actor, source_id), given_fields(changes)
     if source.name == keys.DEFAULT_SOURCE != fields.get("name", source.name):
         raise Invalid("name: The default source cannot be renamed.", field="name")
     with unique("name", _NAME_TAKEN):
-        changed = assign(source, fields)
+        changed, secret = _apply(source, fields)
     if changed:
         audit.add(actor, "update", "source", source.id, source.tenant_id, **changed)
     db.session.commit()
-    return source
+    return Saved(source, secret)
+
+
+def _apply(source: Source, fields: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
+    """Returns what changed, and the signing secret if one was made."""
+    signed, secret = fields.pop("require_signature", source.require_signature), None
+    if fields.get("dedupe_window_seconds"):
+        fields["dedupe_window_seconds"] = math.ceil(fields["dedupe_window_seconds"])
+    changed = assign(source, fields)
+    if signed != source.require_signature:
+        secret = secrets.token_hex(32) if signed else None
+        source.sealed_signing_secret = secret and vault.encrypt(secret)
+        changed["require_signature"] = signed
+    return changed, secret
 
 
 def delete_source(actor: Actor, source_id: str) -> None:

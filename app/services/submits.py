@@ -82,5 +82,8 @@ def _explain_refusal(claim: Claim) -> str:
         return f"An earlier submit is unaccounted for; {_UNKNOWN}"
     if claim.refusal is Cause.CANCELLED:
         return "The message was confirmed meanwhile, so this fallback was not needed"
-    reason = "The message expired" if claim.refusal is Cause.EXPIRED else "The channel is inactive"
+    reason = {
+        Cause.EXPIRED: "The message expired",
+        Cause.HALTED: "A block rule matches it",
+    }.get(claim.refusal or Cause.CHANNEL_INACTIVE, "The channel is inactive")
     return f"{reason}, so it was not {'tried again' if claim.lease.attempts else 'sent'}"

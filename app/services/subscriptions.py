@@ -45,9 +45,8 @@ def _forward(tenant_id: str, rows: list[Any]) -> None:
     router = routing.router_at(tenant_id, version)
     subscribers = {type: router.subscribers(type) for type in {row.Event.type for row in rows}}
     messages = [_message(row, subscribers[row.Event.type]) for row in rows]
-    routes = [router.route(message.type, None, message.channels) for message in messages]
     sender = Sender(tenant_id, 0, EVENT_SOURCE, 0, version, False)
-    ingest.store(db.session.connection(), sender, messages, routes)
+    ingest.store(db.session.connection(), ingest.Intake(sender, messages, "event"))
 
 
 def _message(row: Any, channels: list[str]) -> NewMessage:
@@ -59,6 +58,7 @@ def _message(row: Any, channels: list[str]) -> NewMessage:
         type=event.type,
         data=msgspec.Raw(msgspec.json.encode(data)),
         title=f"{row.type}: {event.status}" + (f" ({event.cause})" if event.cause else ""),
+        severity="error" if event.cause else "info",
         channels=channels,
         correlation_id=event.correlation_id,
     )

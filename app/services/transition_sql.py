@@ -35,6 +35,15 @@ def is_confirmed(row: str) -> str:
         OR {in_the_same_cascade(row, _OTHER_IS_DELIVERED)})"""
 
 
+# A block rule's `glob` as a LIKE pattern whose escape character is `!`.
+_AS_LIKE = "translate(regexp_replace(glob, '[!%%_]', '!\\&', 'g'), '*?', '%%_') ESCAPE '!'"
+_BLOCKED = f"""(SELECT CASE WHEN block_types = '{{}}' AND block_titles = '{{}}' THEN false ELSE
+    EXISTS (SELECT FROM unnest(block_types) glob WHERE type ILIKE {_AS_LIKE})
+    OR EXISTS (
+        SELECT FROM unnest(block_titles) glob
+        WHERE (SELECT title FROM messages WHERE id = message_id) ILIKE {_AS_LIKE}
+    ) END FROM channels WHERE id = channel_id)"""
+
 # Why a claimed delivery is not to be sent at all; NULL if it is.
 _REFUSAL = f"""CASE
     WHEN {RESUBMIT_IS_UNSAFE} AND NOT may_repeat
@@ -44,6 +53,7 @@ _REFUSAL = f"""CASE
         THEN '{Cause.CANCELLED}'
     WHEN NOT (SELECT active FROM channels WHERE id = channel_id) THEN '{Cause.CHANNEL_INACTIVE}'
     WHEN expires_at <= now() THEN '{Cause.EXPIRED}'
+    WHEN {_BLOCKED} THEN '{Cause.HALTED}'
 END"""
 
 # In the order of Lease's fields.

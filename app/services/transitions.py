@@ -200,7 +200,8 @@ def _result(lease: Lease, outcome: Outcome) -> _Result:
         in_doubt=lease.in_doubt or outcome.maybe_accepted or status is Status.SENT,
         may_repeat=lease.may_repeat and status is Status.PENDING and not outcome.maybe_accepted,
         stuck_since=lease.stuck_since if interrupted and status is Status.PENDING else None,
-        ends_cascade=outcome.opted_out or outcome.cause in (Cause.EXPIRED, Cause.CANCELLED),
+        ends_cascade=outcome.opted_out
+        or outcome.cause in (Cause.EXPIRED, Cause.CANCELLED, Cause.HALTED),
     )
 
 

@@ -27,8 +27,7 @@ def _cipher(secret_key: str) -> Fernet:
 
 
 def seal(destination: Destination[Any]) -> str:
-    cipher = _cipher(current_settings().secret_key)
-    return cipher.encrypt(msgspec.json.encode(destination)).decode()
+    return encrypt(msgspec.json.encode(destination).decode())
 
 
 @lru_cache(maxsize=10_000)
@@ -55,3 +54,11 @@ def check_secret_key() -> None:
             "SECRET_KEY is not the key that this database's channel secrets were encrypted with. "
             "Set it to that key."
         ) from None
+
+
+def encrypt(text: str) -> str:
+    return _cipher(current_settings().secret_key).encrypt(text.encode()).decode()
+
+
+def decrypt(sealed: str) -> str:
+    return _cipher(current_settings().secret_key).decrypt(sealed).decode()

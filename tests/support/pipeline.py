@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import sqlalchemy as sa
+from prometheus_client.parser import text_string_to_metric_families
 
 from app.causes import Cause
 from app.channels.http import Http
@@ -115,3 +116,16 @@ def work(ids):
         ready, finished = submits.prepare(connection, transitions.claim(connection, "t", ids))
         finished += asyncio.run(send(ready))
         transitions.record(connection, [(each.lease, outcome) for each, outcome in finished])
+
+
+def metric(staff_api, name, **labels):
+    """The sum of a metric's samples that have these labels."""
+    text = staff_api.app.test_client().get("/metrics", headers=staff_api.headers).text
+    samples = [it for family in text_string_to_metric_families(text) for it in family.samples]
+    found = [
+        it.value
+        for it in samples
+        if it.name == f"restante_{name}" and it.labels.items() >= labels.items()
+    ]
+    assert found
+    return sum(found)

@@ -48,7 +48,7 @@ class Provider:
         return api.post("/channels", body | options)
 
     def _handle(self, request):
-        assert self.authorized(request.headers["authorization"])
+        assert self.authorized(request.headers.get("authorization"))
         step = self.script.pop(0) if self.script else lambda accept: accept()
         return step if isinstance(step, Answer) else step(lambda: self._accept(request))
 

@@ -57,7 +57,8 @@ def _present(channel: Channel) -> dict[str, Any]:
     return fields(
         channel,
         "id tenant_id name topics active paused locked retry_schedule max_in_flight "
-        "resend_unknown fallback_channel_id fallback_after_seconds fallback_only created_at",
+        "resend_unknown fallback_channel_id fallback_after_seconds fallback_only "
+        "min_severity send_duplicates block_types block_titles created_at",
     ) | {
         "kind": ADAPTERS[channel.adapter].kind,
         "config": channel_config.public_config(channel),

@@ -1,36 +1,52 @@
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
-from flask import Response, g
+from flask import Response, g, request
 
-from app.blueprints.api.wire import blueprint, body, fields, header, page_reply, query, reply
+from app.blueprints.api.wire import blueprint, fields, header, page_reply, query, reply
+from app.errors import Overloaded, RateLimited
 from app.models import Delivery, Message
-from app.services import cascade, ingest, messages, redaction
-from app.services.actors import Permission
+from app.services import alerts, cascade, ingest, keys, messages, redaction, signatures
 from app.services.incoming import NewBatch, NewMessage
 from app.services.keys import Sender
+from app.validation import decode
+
+T = TypeVar("T")
 
 
-def _sender() -> Sender:
-    g.actor.require(Permission.SEND)
-    g.actor.require_tenant()
-    sender: Sender = g.sender
-    return sender
+def _signed_body(shape: type[T]) -> tuple[Sender, T]:
+    sender, raw = keys.sender_of(g.actor, g.sender), request.get_data(cache=False)
+    headers: Any = request.headers
+    signatures.check_signature(sender, headers, raw)
+    return sender, decode(raw or b"{}", shape)
 
 
 @blueprint.post("/messages")
 def send_message() -> Response:
-    [accepted] = ingest.accept(_sender(), [body(NewMessage)], header("Idempotency-Key"))
+    sender, message = _signed_body(NewMessage)
+    [accepted] = ingest.accept(sender, [message], header("Idempotency-Key"))
     return reply(accepted, 202)
 
 
 @blueprint.post("/messages/batch")
 def send_batch() -> Response:
-    key = header("Idempotency-Key")
-    return reply(
-        {"results": ingest.accept(_sender(), body(NewBatch).messages, key, batch=True)}, 202
-    )
+    sender, batch = _signed_body(NewBatch)
+    results = ingest.accept(sender, batch.messages, header("Idempotency-Key"), batch=True)
+    return reply({"results": results}, 202)
+
+
+@blueprint.route("/alerts/<any(alertmanager, grafana):transport>", methods=["POST", "PUT"])
+def send_alerts(transport: str) -> Response:
+    sender, notification = _signed_body(alerts.Notification)
+    try:
+        results = ingest.accept(sender, alerts.messages_of(notification), transport=transport)
+    except RateLimited as refusal:
+        # Alertmanager tries again after a 5xx, but gives up on a 429.
+        raise Overloaded(
+            refusal.message, retry_after=refusal.retry_after, code=refusal.code
+        ) from None
+    return reply({"results": results}, 202)
 
 
 @blueprint.get("/messages")
@@ -66,7 +82,7 @@ def acknowledge(message_id: str) -> Response:
 def _present(message: Message, deliveries: Sequence[Delivery]) -> dict[str, Any]:
     return fields(
         message,
-        "id tenant_id source_id type severity correlation_id dedupe_key dedupe_count "
+        "id tenant_id source_id type severity correlation_id dedupe_key dedupe_count collapsed "
         "idempotency_key expires_at acknowledged_at created_at",
     ) | {
         "to": message.recipient,

@@ -9,8 +9,8 @@ from app.services import sources
 
 @blueprint.post("/sources")
 def create_source() -> Response:
-    source, token = sources.create_source(g.actor, body(sources.NewSource))
-    return reply(_present(source) | {"api_key": token}, 201)
+    saved = sources.create_source(g.actor, body(sources.NewSource))
+    return reply(_present_saved(saved), 201)
 
 
 @blueprint.get("/sources")
@@ -26,7 +26,9 @@ def get_source(source_id: str) -> Response:
 
 @blueprint.patch("/sources/<id:source_id>")
 def update_source(source_id: str) -> Response:
-    return reply(_present(sources.update_source(g.actor, source_id, body(sources.SourceChanges))))
+    return reply(
+        _present_saved(sources.update_source(g.actor, source_id, body(sources.SourceChanges)))
+    )
 
 
 @blueprint.delete("/sources/<id:source_id>")
@@ -36,4 +38,13 @@ def delete_source(source_id: str) -> Response:
 
 
 def _present(source: Source) -> dict[str, Any]:
-    return fields(source, "id tenant_id name rate_limit created_at")
+    return fields(
+        source,
+        "id tenant_id name rate_limit dedupe_window_seconds dedupe_mode collapse_interval_seconds "
+        "derive_dedupe_key max_connections require_signature created_at",
+    )
+
+
+def _present_saved(saved: sources.Saved) -> dict[str, Any]:
+    shown_once = fields(saved, "api_key signing_secret")
+    return _present(saved.source) | {name: value for name, value in shown_once.items() if value}

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 from functools import cache
-from typing import Any, get_origin
+from typing import Any, get_args, get_origin
 
 import msgspec
 from msgspec import inspect
@@ -16,7 +16,7 @@ from wtforms import (
     StringField,
     TextAreaField,
 )
-from wtforms.validators import InputRequired, NumberRange
+from wtforms.validators import InputRequired, NumberRange, Optional
 
 from app.blueprints.forms import Form, name_field, trimmed
 from app.channels import ADAPTERS
@@ -25,9 +25,19 @@ from app.errors import Invalid
 from app.models import Channel
 from app.services import channel_config, channels, vault
 from app.services.actors import Actor
+from app.services.incoming import Severity
 from app.services.retries import DEFAULT_FALLBACK_SECONDS, DEFAULT_SCHEDULE
 
-_PLAIN_FIELDS = ("name", "max_in_flight", "fallback_channel_id", "fallback_only", "resend_unknown")
+_PLAIN_FIELDS = (
+    "name",
+    "max_in_flight",
+    "fallback_channel_id",
+    "fallback_only",
+    "resend_unknown",
+    "min_severity",
+    "send_duplicates",
+)
+_BLOCK_HINT = "One pattern to a line, such as *test*. Matches become dead letters."
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _WAIT = re.compile(
     r"(\d{1,9}(?:\.\d{1,9})?) ?"
@@ -84,6 +94,19 @@ class ChannelForm(Form):
         description="The recipient may then get it twice. Otherwise it becomes a dead letter.",
     )
 
+    min_severity = SelectField(
+        "Minimum severity",
+        choices=[("", "Any"), *((it, it.capitalize()) for it in get_args(Severity))],
+        filters=[trimmed],
+        validate_choice=False,
+        description="A message with no severity counts as info.",
+    )
+    send_duplicates = BooleanField("Send duplicates too, with their count")
+    block_types = TextAreaField("Block these types", description=_BLOCK_HINT, render_kw={"rows": 2})
+    block_titles = TextAreaField(
+        "Block these titles", description=_BLOCK_HINT, render_kw={"rows": 2}
+    )
+
     @property
     def config_fields(self) -> list[Field]:
         return [field for field in self if field.name.startswith(("config_", "clear_"))]
@@ -100,6 +123,8 @@ class ChannelForm(Form):
                 for it in line.split(",")
                 if it.strip()
             ],
+            "block_types": self._lines(self.block_types),
+            "block_titles": self._lines(self.block_titles),
             "retry_schedule": self._waits(self.retry_schedule),
             "fallback_after_seconds": sum(delay) if delay else None,
         }
@@ -138,7 +163,9 @@ class ChannelForm(Form):
 def form_for(actor: Actor, adapter: Adapter[Any], channel: Channel | None = None) -> ChannelForm:
     form_class = _form_class(adapter.name, editing=channel is not None)
     if channel is None:
-        form = form_class(topics="" if adapter.costs_money else "*")
+        form = form_class(
+            topics="" if adapter.costs_money else "*", send_duplicates=not adapter.costs_money
+        )
     else:
         form = form_class(**_stored_values(channel))
         config = vault.destination_of(channel).config
@@ -156,7 +183,7 @@ def form_for(actor: Actor, adapter: Adapter[Any], channel: Channel | None = None
 def _stored_values(channel: Channel) -> dict[str, Any]:
     delay = channel.fallback_after_seconds
     values = {name: getattr(channel, name) for name in _PLAIN_FIELDS} | {
-        "topics": channel.topics,
+        **{name: getattr(channel, name) for name in ("topics", "block_types", "block_titles")},
         "retry_schedule": schedule_text(channel.retry_schedule),
         "fallback_after_seconds": schedule_text([] if delay is None else [delay]),
         **{f"config_{name}": it for name, it in channel_config.public_config(channel).items()},
@@ -198,6 +225,11 @@ def _field(
         case inspect.ListType():
             default = "\n".join(spec.default_factory())
             return TextAreaField(**options, default=default, render_kw={"rows": 2})
+        case inspect.LiteralType():
+            return SelectField(**options, choices=[(value, str(value)) for value in shape.values])
+        case inspect.UnionType(types=(inspect.IntType(), inspect.NoneType())):
+            options["validators"] = [Optional()]
+            return IntegerField(**options)
     if secret:
         return PasswordField(**options, filters=[trimmed], render_kw={"autocomplete": "off"})
     return StringField(**options, filters=[trimmed])

@@ -93,8 +93,9 @@ def flip(channel_id: str, switch: str) -> ResponseReturnValue:
 @blueprint.post("/<id:channel_id>/test")
 @needs(Permission.MANAGE_CHANNELS)
 def test(channel_id: str) -> str:
-    phone = request.form.get("phone", "").strip()
-    asked = convert({"to": {"phone": phone} if phone else None}, rehearsal.Test)
+    field = ADAPTERS[channels.get_channel(g.actor, channel_id).adapter].address_field
+    address = request.form.get("to", "").strip()
+    asked = convert({"to": {field: address} if field and address else None}, rehearsal.Test)
     outcome = rehearsal.send_test(g.actor, channel_id, asked)
     return _channel_page(channels.get_channel(g.actor, channel_id), test=outcome)
 

@@ -1,15 +1,17 @@
 """Sources and API keys."""
 
+from dataclasses import replace
 from typing import Any
 
 from flask import Blueprint, flash, g, render_template, request
 from flask.typing import ResponseReturnValue
-from wtforms import SelectField
+from wtforms import BooleanField, FloatField, IntegerField, SelectField
+from wtforms.validators import Optional
 
 from app.blueprints.forms import Form, name_field, rate_limit_field, trimmed
 from app.blueprints.pages.access import go_to, needs
 from app.blueprints.pages.listing import paging, tenant_actor
-from app.services import keys, sources
+from app.services import bursts, keys, sources
 from app.services.actors import Actor, Permission
 from app.services.paging import MAX_PAGE_SIZE, Paging
 
@@ -19,6 +21,23 @@ blueprint = Blueprint("keys", __name__)
 class SourceForm(Form):
     name = name_field("The system that sends, such as shop or monitoring.")
     rate_limit = rate_limit_field(sources.DEFAULT_RATE_LIMIT)
+    dedupe_window_seconds = FloatField(
+        "Dedupe window",
+        [Optional()],
+        description="Seconds, restarted by each duplicate. Empty for the default; 0 for no dedupe.",
+    )
+    dedupe_mode = SelectField(
+        "Duplicates",
+        choices=[
+            ("annotate", "Send each, with its count"),
+            ("collapse", "Send the first, then an update now and then"),
+        ],
+        default="annotate",
+    )
+    collapse_interval_seconds = FloatField("Seconds between updates", default=30)
+    derive_dedupe_key = BooleanField("Without a dedupe key, compare the type, title and body")
+    require_signature = BooleanField("Require signed requests")
+    max_connections = IntegerField("Most WebSocket connections", default=32)
 
 
 class KeyForm(Form):
@@ -62,8 +81,8 @@ def create_source() -> ResponseReturnValue:
     actor, form = tenant_actor(), SourceForm()
     if form.is_valid_post():
         with form.showing_refusals():
-            _, token = sources.create_source(actor, form.as_input(sources.NewSource))
-            return _keys_page(actor, token=token)
+            saved = sources.create_source(actor, form.as_input(sources.NewSource))
+            return _keys_page(actor, saved.api_key, saved.signing_secret)
     return form.page("keys/form.html", heading="New source")
 
 
@@ -74,10 +93,22 @@ def edit_source(source_id: str) -> ResponseReturnValue:
     form = SourceForm(obj=source)
     if form.is_valid_post():
         with form.showing_refusals():
-            sources.update_source(g.actor, source_id, form.as_input(sources.SourceChanges))
+            saved = sources.update_source(g.actor, source_id, form.as_input(sources.SourceChanges))
+            if saved.signing_secret:
+                actor = replace(g.actor, tenant_id=source.tenant_id)
+                return _keys_page(actor, signing_secret=saved.signing_secret)
             flash("Saved.")
             return go_to("keys.index", tenant=source.tenant_id)
     return form.page("keys/form.html", heading=f"Edit {source.name}", source=source)
+
+
+@blueprint.get("/sources/<id:source_id>/loudest")
+@needs(Permission.READ)
+def loudest(source_id: str) -> str:
+    source = sources.get_source(g.actor, source_id)
+    return render_template(
+        "keys/loudest.html", source=source, keys=bursts.loudest_keys(g.actor, source_id)
+    )
 
 
 @blueprint.route("/sources/<id:source_id>/delete", methods=["GET", "POST"])
@@ -95,7 +126,7 @@ def _sources(actor: Actor) -> list[Any]:
     return list(sources.list_sources(actor, Paging(MAX_PAGE_SIZE)).items if actor.tenant_id else ())
 
 
-def _keys_page(actor: Actor, token: str | None = None) -> str:
+def _keys_page(actor: Actor, token: str | None = None, signing_secret: str | None = None) -> str:
     page = keys.list_keys(actor, paging())
     return render_template(
         "keys/index.html",
@@ -104,4 +135,6 @@ def _keys_page(actor: Actor, token: str | None = None) -> str:
         source_names=sources.source_names(actor, {key.source_id for key in page.items}),
         for_tenant=actor.tenant_id is not None,
         token=token,
+        signing_secret=signing_secret,
+        tenant=actor.tenant_id,
     )

@@ -6,10 +6,12 @@ import msgspec
 from msgspec import Meta
 
 from app.causes import Cause
+from app.channels import texts
 from app.channels.contract import ALWAYS, SECRET, Destination, Outgoing
 from app.channels.http import Reply
+from app.channels.json_api import Credential, accepted, json_body, json_headers, refused
 from app.channels.outcome import Outcome
-from app.channels.phones import Credential, PhoneAdapter, PhoneConfig, bearer_json, json_body
+from app.channels.phones import PhoneAdapter, PhoneConfig
 from app.channels.receipts import Callback, Receipt, Report, require_match
 from app.errors import Invalid
 from app.validation import Label, Line, decode
@@ -43,18 +45,18 @@ class Gateway(PhoneAdapter[GatewayConfig]):
         return config.url
 
     def body(self, config: GatewayConfig, message: Outgoing) -> bytes:
-        to, text = self.recipient(config, message), self.text(message, 1600)
+        to, text = self.recipient(config, message), texts.text(message, 1600)
         return json_body(to=to, text=text, client_ref=message.reference)
 
     def headers(
         self, destination: Destination[GatewayConfig], message: Outgoing, body: bytes
     ) -> dict[str, str]:
-        return bearer_json(destination.config.token)
+        return json_headers(destination.config.token)
 
     def interpret(self, reply: Reply) -> Outcome:
         if reply.ok:
-            return self.accepted(reply, "message_id")
-        return self.refused(reply, Cause.OPTED_OUT if reply.status == 410 else None)
+            return accepted(reply, "message_id")
+        return refused(reply, Cause.OPTED_OUT if reply.status == 410 else None)
 
     def takes_receipts(self, config: GatewayConfig) -> bool:
         return True

@@ -10,10 +10,12 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from msgspec import Meta
 
 from app.causes import Cause
+from app.channels import texts
 from app.channels.contract import SECRET, Destination, Outgoing
 from app.channels.http import Reply, parse_retry_after
+from app.channels.json_api import Credential, accepted, dig, json_body, json_headers, refused
 from app.channels.outcome import Outcome
-from app.channels.phones import Credential, PhoneAdapter, PhoneConfig, bearer_json, dig, json_body
+from app.channels.phones import PhoneAdapter, PhoneConfig
 from app.channels.receipts import Callback, Receipt, Report, forged
 from app.errors import Invalid
 from app.validation import Label, Line, decode
@@ -72,7 +74,7 @@ class Telnyx(PhoneAdapter[TelnyxConfig]):
     def body(self, config: TelnyxConfig, message: Outgoing) -> bytes:
         return json_body(
             to=self.recipient(config, message),
-            text=self.text(message, 1600),
+            text=texts.text(message, 1600),
             messaging_profile_id=config.messaging_profile_id,
             webhook_url=message.receipt_url and f"{message.receipt_url}?ref={message.reference}",
             **{"from": config.sender},
@@ -81,13 +83,13 @@ class Telnyx(PhoneAdapter[TelnyxConfig]):
     def headers(
         self, destination: Destination[TelnyxConfig], message: Outgoing, body: bytes
     ) -> dict[str, str]:
-        return bearer_json(destination.config.api_key) | {"Idempotency-Key": message.reference}
+        return json_headers(destination.config.api_key) | {"Idempotency-Key": message.reference}
 
     def interpret(self, reply: Reply) -> Outcome:
         if reply.ok:
-            return self.accepted(reply, "data", "id")
+            return accepted(reply, "data", "id")
         code = str(dig(reply.json(), "errors", 0, "code"))
-        outcome = self.refused(reply, _CAUSES.get(code), code)
+        outcome = refused(reply, _CAUSES.get(code), code)
         if reply.status == 429 and outcome.retry_after is None:
             outcome.retry_after = parse_retry_after(reply.headers.get("x-ratelimit-reset", ""))
         return outcome

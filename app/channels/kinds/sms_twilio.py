@@ -9,10 +9,12 @@ import msgspec
 from msgspec import Meta
 
 from app.causes import Cause
+from app.channels import texts
 from app.channels.contract import SECRET, Destination, Outgoing
 from app.channels.http import Reply
+from app.channels.json_api import Credential, accepted, dig, refused
 from app.channels.outcome import Outcome
-from app.channels.phones import Credential, PhoneAdapter, PhoneConfig, dig
+from app.channels.phones import PhoneAdapter, PhoneConfig
 from app.channels.receipts import Callback, Receipt, Report, require_match
 from app.errors import Invalid
 from app.validation import Label, Line
@@ -70,7 +72,7 @@ class Twilio(PhoneAdapter[TwilioConfig]):
             "To": self.recipient(config, message),
             "From": config.sender,
             "MessagingServiceSid": config.messaging_service_sid,
-            "Body": self.text(message, 1600),
+            "Body": texts.text(message, 1600),
             "StatusCallback": message.receipt_url and callback,
         }
         return urlencode({name: value for name, value in form.items() if value}).encode()
@@ -85,9 +87,9 @@ class Twilio(PhoneAdapter[TwilioConfig]):
 
     def interpret(self, reply: Reply) -> Outcome:
         if reply.ok:
-            return self.accepted(reply, "sid")
+            return accepted(reply, "sid")
         code = str(dig(reply.json(), "code"))
-        return self.refused(reply, _CAUSES.get(code), code)
+        return refused(reply, _CAUSES.get(code), code)
 
     def secrets(self, destination: Destination[TwilioConfig]) -> list[str]:
         return [*super().secrets(destination), destination.config.basic]

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from app.causes import Cause
-from app.channels.contract import SECRET, Adapter, Destination, Outgoing
+from app.channels.contract import SECRET, Destination, HttpAdapter, Outgoing
 from app.channels.fields import check_headers
 from app.channels.http import Reply
 from app.channels.outcome import Outcome, Verdict
@@ -54,7 +54,7 @@ class _Body(msgspec.Struct, omit_defaults=True, gc=False):
     expires_at: datetime | None = None
 
 
-class Webhook(Adapter[WebhookConfig]):
+class Webhook(HttpAdapter[WebhookConfig]):
     name = "webhook"
     label = "Webhook"
     config_type = WebhookConfig

@@ -8,10 +8,12 @@ import msgspec
 from msgspec import Meta
 
 from app.causes import Cause
+from app.channels import texts
 from app.channels.contract import SECRET, Destination, Outgoing, Unsendable
 from app.channels.http import Reply
+from app.channels.json_api import Credential, accepted, dig, json_body, json_headers, refused
 from app.channels.outcome import Outcome
-from app.channels.phones import Credential, PhoneAdapter, PhoneConfig, bearer_json, dig, json_body
+from app.channels.phones import PhoneAdapter, PhoneConfig
 from app.channels.receipts import Callback, Receipt, Report, forged, require_match
 from app.errors import Invalid
 from app.validation import Label, Line, decode
@@ -84,7 +86,7 @@ class WhatsApp(PhoneAdapter[WhatsAppConfig]):
         return f"{api}/{config.phone_number_id}/messages"
 
     def body(self, config: WhatsAppConfig, message: Outgoing) -> bytes:
-        content: dict[str, Any] = {"type": "text", "text": {"body": self.text(message, 4096)}}
+        content: dict[str, Any] = {"type": "text", "text": {"body": texts.text(message, 4096)}}
         if config.template:
             values = [self._parameter(message, name) for name in config.template_parameters]
             parameters = [{"type": "text", "text": value} for value in values]
@@ -107,7 +109,7 @@ class WhatsApp(PhoneAdapter[WhatsAppConfig]):
             data = msgspec.json.Decoder(float_hook=str).decode(message.data or b"null")
             value = dig(data, *name.split(".")[1:])
         else:
-            value = self.text(message, 900) if name == "text" else getattr(message, name)
+            value = texts.text(message, 900) if name == "text" else getattr(message, name)
         # A parameter may hold no line break, tab or run of spaces.
         if isinstance(value, str | int) and (text := " ".join(str(value).split())):
             return text
@@ -116,13 +118,13 @@ class WhatsApp(PhoneAdapter[WhatsAppConfig]):
     def headers(
         self, destination: Destination[WhatsAppConfig], message: Outgoing, body: bytes
     ) -> dict[str, str]:
-        return bearer_json(destination.config.token)
+        return json_headers(destination.config.token)
 
     def interpret(self, reply: Reply) -> Outcome:
         if reply.ok:
-            return self.accepted(reply, "messages", 0, "id")
+            return accepted(reply, "messages", 0, "id")
         code = str(dig(reply.json(), "error", "code"))
-        return self.refused(reply, _CAUSES.get(code), code)
+        return refused(reply, _CAUSES.get(code), code)
 
     def takes_receipts(self, config: WhatsAppConfig) -> bool:
         return config.app_secret is not None

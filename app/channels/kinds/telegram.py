@@ -1,0 +1,57 @@
+"""Telegram, through a bot. With no parse mode, nothing in the text is read as markup."""
+
+from typing import Annotated
+
+from msgspec import Meta
+from msgspec.structs import replace
+
+from app.causes import Cause
+from app.channels import texts
+from app.channels.contract import SECRET, Destination, HttpAdapter, Outgoing
+from app.channels.http import Http, Reply
+from app.channels.json_api import accepted, dig, json_body, refused
+from app.channels.outcome import Outcome
+from app.validation import Input, Label, Line
+
+
+class TelegramConfig(Input):
+    bot_token: Annotated[str, Meta(title="Bot token", pattern=r"\A[\w:-]{1,200}\Z", extra=SECRET)]
+    chat_id: Annotated[Label | int, Meta(title="Chat", description="Its id, or @channel.")]
+    base_url: Annotated[Line, Meta(title="API address")] = "https://api.telegram.org"
+
+
+class Telegram(HttpAdapter[TelegramConfig]):
+    name = "telegram"
+    label = "Telegram"
+    config_type = TelegramConfig
+
+    def url(self, config: TelegramConfig) -> str:
+        return f"{config.base_url.rstrip('/')}/bot{config.bot_token}/sendMessage"
+
+    def body(self, config: TelegramConfig, message: Outgoing) -> bytes:
+        return json_body(chat_id=config.chat_id, text=texts.text(message, 4096))
+
+    async def send(
+        self, http: Http, destination: Destination[TelegramConfig], message: Outgoing
+    ) -> Outcome:
+        reply = await http.post(self.request(destination, message))
+        # A group that became a supergroup has a new id.
+        if isinstance(moved := dig(reply.json(), "parameters", "migrate_to_chat_id"), int):
+            destination = Destination(replace(destination.config, chat_id=moved))
+            reply = await http.post(self.request(destination, message))
+        return self.interpret(reply)
+
+    def interpret(self, reply: Reply) -> Outcome:
+        if reply.ok:
+            return accepted(reply, "result", "message_id")
+        said = str(dig(reply.json(), "description"))
+        gone = said.startswith("Forbidden") or "chat not found" in said
+        outcome = refused(
+            reply, Cause.GONE if gone else Cause.UNAUTHORIZED if reply.status == 404 else None
+        )
+        if isinstance(wait := dig(reply.json(), "parameters", "retry_after"), int):
+            outcome.retry_after = wait
+        return outcome
+
+
+adapter = Telegram()

@@ -1,0 +1,59 @@
+"""Reads the webhooks of Prometheus Alertmanager and Grafana, which share a shape."""
+
+import hashlib
+from typing import Any
+
+import msgspec
+
+from app.services.incoming import NewMessage, Severity
+from app.validation import convert
+
+_SEVERITIES: dict[str, Severity] = {
+    "debug": "debug",
+    **dict.fromkeys(("info", "none", "low", "notice"), "info"),
+    **dict.fromkeys(("warning", "warn", "minor", "medium"), "warning"),
+    **dict.fromkeys(("error", "major", "high"), "error"),
+}
+
+
+class Notification(msgspec.Struct):
+    alerts: list[dict[str, Any]]
+
+
+class _Alert(msgspec.Struct, rename="camel"):
+    status: str
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] | None = None
+    starts_at: str = ""
+
+
+def messages_of(notification: Notification) -> list[NewMessage]:
+    """One for each alert, by its own status: a firing group can hold resolved ones."""
+    return [
+        _message(convert(raw, _Alert, within=f"alerts[{position}]"), raw)
+        for position, raw in enumerate(notification.alerts)
+    ]
+
+
+def _message(alert: _Alert, raw: dict[str, Any]) -> NewMessage:
+    status, notes = "resolved" if alert.status == "resolved" else "firing", alert.annotations or {}
+    name = _line(alert.labels.get("alertname", "Alert"))[:150]
+    episode = msgspec.json.encode([alert.labels, alert.starts_at], order="sorted")
+    correlation_id = f"{name}:{hashlib.sha256(episode).hexdigest()[:16]}"
+    labels = ", ".join(f"{key}={it}" for key, it in alert.labels.items() if key != "alertname")
+    body = "\n".join(filter(None, (notes.get("description"), labels))).replace("\0", "")
+    return NewMessage(
+        type=f"alert.{status}",
+        title=f"[{status.upper()}] {_line(notes.get('summary') or name)}"[:1000],
+        body=body[:65_536] or None,
+        # One that we do not know must not fall below a channel's minimum.
+        severity=_SEVERITIES.get(alert.labels.get("severity", "").lower(), "critical"),
+        data=msgspec.Raw(msgspec.json.encode(raw)),
+        correlation_id=correlation_id,
+        # With the status, so that a resolved alert is never a duplicate of its firing.
+        dedupe_key=f"{correlation_id}:{status}",
+    )
+
+
+def _line(text: str) -> str:
+    return "".join(filter(str.isprintable, " ".join(text.split())))

@@ -1,0 +1,1 @@
+"""`gateway`: takes messages over WebSocket and from an MQTT broker."""

@@ -143,7 +143,7 @@ def test_without_a_key_there_is_no_dedupe_unless_the_source_derives_one(source):
 def test_duplicates_are_free_and_a_refused_message_leaves_no_way_past_the_limit(source, staff_api):
     sender = source(rate_limit=1)
     alert(sender)
-    sender.post("/messages/batch", {"messages": [{"type": "t", "dedupe_key": "disk"}] * 600})
+    sender.post("/messages/batch", {"messages": [{"type": "alert", "dedupe_key": "disk"}] * 600})
     wait_for(
         lambda: (
             sender.request(
@@ -168,7 +168,7 @@ def test_a_refusal_by_the_tenants_limit_takes_no_token_from_the_source(app, new_
 
 
 def test_a_retry_under_one_idempotency_key_is_no_duplicate(acme):
-    body, key = {"type": "t", "dedupe_key": "disk"}, {"Idempotency-Key": "k"}
+    body, key = {"type": "alert", "dedupe_key": "disk"}, {"Idempotency-Key": "k"}
     assert [acme.request("POST", "/messages", body, key).json["dedupe_count"] for _ in "12"] == [
         1,
         1,
@@ -201,6 +201,14 @@ def test_a_storm_is_one_text_even_by_way_of_a_fallback_unless_the_channel_opts_i
     alert(acme)
     work(acme.ids(channel_id="phone"))
     assert sorted(text.text for text in sms.texts) == ["Disk full", "Disk full (×4)"]
+
+
+def test_an_alert_that_grows_severe_is_no_duplicate_to_a_channel_that_waited_for_that(
+    acme, receiver
+):
+    Gateway(receiver).channel(acme, config={"to": PHONE}, min_severity="critical")
+    replies = [alert(acme, severity=it) for it in ("warning", "critical", "critical")]
+    assert [len(reply["deliveries"]) for reply in replies] == [0, 1, 0]
 
 
 def test_with_redis_away_everything_is_accepted_and_that_is_counted(

@@ -111,6 +111,37 @@ def test_each_alert_is_a_message_and_a_resolved_one_is_no_duplicate_of_its_firin
     assert message.items() >= (expected | {"data": alerts[2]}).items()
 
 
+def test_no_update_says_firing_after_resolved_and_firing_again_is_news(app, acme):
+    key = acme.post("/sources", {"name": "prometheus", "dedupe_mode": "collapse"})["api_key"]
+
+    def notify(status):
+        body = {"alerts": [FIRING | {"status": status}]}
+        return Api(app, key).post("/alerts/alertmanager", body)["results"][0]["dedupe_count"]
+
+    assert [notify(status) for status in ("firing", "firing", "resolved")] == [1, 2, 1]
+    assert count("bursts", "update_due_at IS NOT NULL") == 0
+    assert notify("firing") == 1
+
+
+def test_an_oversized_alert_loses_its_data_and_not_its_group(acme):
+    huge = FIRING | {"annotations": {"dump": "x" * 1_100_000}, "startsAt": ""}
+    assert len(acme.post("/alerts/alertmanager", {"alerts": [huge, FIRING]})["results"]) == 2
+
+
+def test_an_mqtt_topic_whose_key_is_refused_holds_up_no_other(acme, pipeline, broker):
+    signed_key = acme.post("/sources", {"name": "shop", "require_signature": True})["api_key"]
+    keys = f"revoked=rst_gone,signed={signed_key},$share/all/sound/#={acme.key}"
+    start_gateway(pipeline, mqtt_url=broker, mqtt_keys=keys)
+    wait_for(lambda: pipeline.log.count("mqtt_subscribed") == 3)
+    publisher = mqtt.connect(broker)
+    publisher.loop_start()
+    for topic in ("revoked", "signed", "sound/" + "x" * 65_525, "sound/2"):
+        publisher.publish(topic, json.dumps({"type": topic[:5]}), qos=1).wait_for_publish()
+    wait_for(lambda: count("messages") == 2 and "bad_signature" in pipeline.log)
+    assert {message["type"] for message in acme.all("/messages")} == {"sound"}
+    publisher.disconnect()
+
+
 def test_alertmanager_gets_503_where_others_get_429(new_tenant):
     tenant = new_tenant("small", rate_limit=1)
     tenant.send_many(1000)

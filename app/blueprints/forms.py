@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from flask import render_template, request
 from flask_wtf import FlaskForm
-from wtforms import IntegerField, PasswordField, StringField
+from wtforms import IntegerField, PasswordField, SelectChoice, StringField
 from wtforms.validators import EqualTo, InputRequired, Length, NumberRange
 
 from app.database import db
@@ -48,6 +48,10 @@ class Form(FlaskForm):  # type: ignore[misc]
     def page(self, template: str, **context: Any) -> tuple[str, int]:
         status = self._refusal_status if request.method == "POST" else 200
         return render_template(template, form=self, **context), status
+
+
+def choices(labels: dict[str, str]) -> list[SelectChoice]:
+    return [SelectChoice(value, label) for value, label in labels.items()]
 
 
 def trimmed(text: str | None) -> str | None:

@@ -29,7 +29,8 @@ BACKLOG_CHECK_SECONDS = 5
 # key the id that its burst gets if it is new.
 #
 # A bucket holds one second's tokens. A request needs one token in each bucket and may borrow the
-# rest from the future, so that a batch larger than a limit can pass whole.
+# rest from the future, so that a batch larger than a limit can pass whole. A group of alerts
+# can be larger than any batch, but borrows no more than one.
 _SCRIPT = """
 local count, bursts, levels = tonumber(ARGV[3]), {}, {}
 for i = 3, #KEYS do
@@ -37,6 +38,7 @@ for i = 3, #KEYS do
     if not burst then burst, count = ARGV[i + 2], count + 1 end
     bursts[i - 2] = burst
 end
+count = math.min(count, 1000)
 local clock = redis.call('TIME')
 local now = clock[1] + clock[2] / 1e6
 for i = 1, 2 do
@@ -104,6 +106,20 @@ def admit(sender: Sender, messages: Sequence[NewMessage]) -> list[str | None] | 
     return [key and bursts[key] for key in keys]
 
 
+def end_bursts(sender: Sender, messages: Sequence[NewMessage]) -> list[str]:
+    """Make the next message like each of these a first one. Returns the bursts that ended."""
+    keys = [key for message in messages if (key := _dedupe_key(sender, message))]
+
+    def take(client: redis.Redis) -> Any:
+        both = client.pipeline()
+        both.mget(keys)
+        both.delete(*keys)
+        return both.execute()[0]
+
+    ended = optional_redis().attempt(take) if keys else None
+    return [burst.decode() for burst in ended or () if burst]
+
+
 def _dedupe_key(sender: Sender, message: NewMessage) -> str | None:
     if sender.dedupe_window == 0:
         return None
@@ -111,8 +127,9 @@ def _dedupe_key(sender: Sender, message: NewMessage) -> str | None:
         message.dedupe_key = f"auto:{_digest(message.type, message.title, message.body)}"
     if message.dedupe_key is None:
         return None
+    # All that routing looks at is part of it, so a duplicate goes nowhere that the first did not.
     # Hashed as JSON, so that no character in a key can make it look like another's.
-    audience = (message.to or None, sorted(message.channels or ()))
+    audience = (message.type, message.severity, message.to or None, sorted(message.channels or ()))
     return f"restante:burst:{sender.source_id}:{_digest(message.dedupe_key, audience)}"
 
 

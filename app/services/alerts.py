@@ -5,7 +5,11 @@ from typing import Any
 
 import msgspec
 
-from app.services.incoming import NewMessage, Severity
+from app.errors import Overloaded, RateLimited, Refusal
+from app.services import admission, bursts, ingest
+from app.services.incoming import NewMessage, Severity, check_limits
+from app.services.ingest import Accepted
+from app.services.keys import Sender
 from app.validation import convert
 
 _SEVERITIES: dict[str, Severity] = {
@@ -27,22 +31,36 @@ class _Alert(msgspec.Struct, rename="camel"):
     starts_at: str = ""
 
 
-def messages_of(notification: Notification) -> list[NewMessage]:
-    """One for each alert, by its own status: a firing group can hold resolved ones."""
-    return [
-        _message(convert(raw, _Alert, within=f"alerts[{position}]"), raw)
-        for position, raw in enumerate(notification.alerts)
-    ]
+def accept_alerts(sender: Sender, notification: Notification, transport: str) -> list[Accepted]:
+    """A message for each alert, by its own status: a firing group can hold resolved ones."""
+    messages, opposites = [], []
+    for position, raw in enumerate(notification.alerts):
+        alert = convert(raw, _Alert, within=f"alerts[{position}]")
+        status, other = (
+            ("resolved", "firing") if alert.status == "resolved" else ("firing", "resolved")
+        )
+        messages.append(_message(alert, status, raw))
+        opposites.append(_message(alert, other, {}))
+    try:
+        accepted = ingest.accept(sender, messages, transport=transport)
+    except RateLimited as refusal:
+        # Alertmanager tries again after a 5xx, but gives up on a 429.
+        raise Overloaded(
+            refusal.message, retry_after=refusal.retry_after, code=refusal.code
+        ) from None
+    # So that no update says FIRING after RESOLVED, and firing again is news.
+    bursts.drop_updates(admission.end_bursts(sender, opposites))
+    return accepted
 
 
-def _message(alert: _Alert, raw: dict[str, Any]) -> NewMessage:
-    status, notes = "resolved" if alert.status == "resolved" else "firing", alert.annotations or {}
+def _message(alert: _Alert, status: str, raw: dict[str, Any]) -> NewMessage:
+    notes = alert.annotations or {}
     name = _line(alert.labels.get("alertname", "Alert"))[:150]
     episode = msgspec.json.encode([alert.labels, alert.starts_at], order="sorted")
     correlation_id = f"{name}:{hashlib.sha256(episode).hexdigest()[:16]}"
     labels = ", ".join(f"{key}={it}" for key, it in alert.labels.items() if key != "alertname")
     body = "\n".join(filter(None, (notes.get("description"), labels))).replace("\0", "")
-    return NewMessage(
+    message = NewMessage(
         type=f"alert.{status}",
         title=f"[{status.upper()}] {_line(notes.get('summary') or name)}"[:1000],
         body=body[:65_536] or None,
@@ -53,6 +71,11 @@ def _message(alert: _Alert, raw: dict[str, Any]) -> NewMessage:
         # With the status, so that a resolved alert is never a duplicate of its firing.
         dedupe_key=f"{correlation_id}:{status}",
     )
+    try:
+        check_limits(message, "")
+    except Refusal:  # Refusing would lose the whole group, and the text is what matters.
+        message.data = msgspec.Raw()
+    return message
 
 
 def _line(text: str) -> str:

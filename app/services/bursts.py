@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import sqlalchemy as sa
 
-from app.database import as_json, db, run
+from app.database import as_json, db, run, run_alone
 from app.ids import earliest_id, new_id
 from app.models import Burst, Lane, Message
 from app.services import routing, wakeups
@@ -82,6 +82,11 @@ def send_updates() -> None:
         db.session.commit()
         wakeups.wake_sweeper()
     db.session.commit()
+
+
+def drop_updates(burst_ids: Sequence[str]) -> None:
+    for id in burst_ids:  # One at a time, so that it cannot deadlock with a batch being counted.
+        run_alone("UPDATE bursts SET update_due_at = NULL WHERE id = %(id)s", id=id)
 
 
 def loudest_keys(actor: Actor, source_id: str) -> Sequence[sa.Row[str, int, datetime]]:

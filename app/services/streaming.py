@@ -1,14 +1,18 @@
 """Messages that come one by one over a connection, each answered after its commit."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+import structlog
 
 from app.database import UNAVAILABLE
-from app.errors import Overloaded, Refusal
+from app.errors import Overloaded, Refusal, Unauthorized
 from app.services import ingest, keys
 from app.services.incoming import NewMessage
 from app.validation import Label, decode
+
+log = structlog.get_logger()
 
 
 class Frame(NewMessage):
@@ -16,19 +20,34 @@ class Frame(NewMessage):
     idempotency_key: Label | None = None
 
 
-def answer(token: str, tenant: str | None, frame: bytes, transport: str) -> dict[str, Any]:
-    """As the API would answer. The key is checked each time, since it may have been revoked."""
-    try:
+@dataclass(frozen=True)
+class Stream:
+    transport: str
+    token: str = field(repr=False)
+    tenant: str | None = None
+    # The sealed secret that its handshake was signed with, if any.
+    signed_with: str | None = None
+
+    def answer(self, frame: bytes) -> dict[str, Any]:
+        """As the API would answer."""
         try:
-            sender = keys.sender_of(*keys.authenticate(token, tenant))
-            message = decode(frame, Frame)
-            [accepted] = ingest.accept(
-                sender, [message], message.idempotency_key, transport=transport
-            )
+            return {"status": 202, **msgspec.to_builtins(self._accept(frame))}
+        except Refusal as error:
+            refusal = error
         except UNAVAILABLE:
-            raise Overloaded(
-                "The database is unavailable. Try again shortly.", retry_after=1
-            ) from None
-    except Refusal as refusal:
+            refusal = Overloaded("The database is unavailable. Try again shortly.", retry_after=1)
+        except Exception:
+            log.exception("stream_message_failed", transport=self.transport)
+            return {"status": 500, "error": {"code": "internal_error", "message": "Try again."}}
         return {"status": refusal.status, "error": refusal.describe()}
-    return {"status": 202, **msgspec.to_builtins(accepted)}
+
+    def _accept(self, frame: bytes) -> ingest.Accepted:
+        # Checked each time: the key may have been revoked, or its source changed.
+        sender = keys.sender_of(*keys.authenticate(self.token, self.tenant))
+        if sender.sealed_signing_secret not in (None, self.signed_with):
+            problem = "This source requires a signature, which this connection has not given."
+            raise Unauthorized(problem, code="bad_signature")
+        message = decode(frame, Frame)
+        return ingest.accept(sender, [message], message.idempotency_key, transport=self.transport)[
+            0
+        ]

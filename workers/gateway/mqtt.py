@@ -3,7 +3,8 @@
 import queue
 import ssl
 import threading
-from collections.abc import Mapping
+import zlib
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -13,7 +14,7 @@ from paho.mqtt import client as mqtt
 from paho.mqtt.enums import CallbackAPIVersion
 
 from app.errors import SetupError
-from app.services import keys, streaming
+from app.services import streaming
 from workers.lifetime import start_thread
 
 log = structlog.get_logger()
@@ -22,6 +23,7 @@ log = structlog.get_logger()
 REPLIES = "restante/replies/"
 # Refusals that are about the message itself. Any other may pass, so the message waits.
 _FINAL = (400, 409, 413, 422)
+MAX_WAITING = 1000
 
 
 def connect(url: str, client_id: str = "") -> mqtt.Client:
@@ -47,19 +49,16 @@ def connect(url: str, client_id: str = "") -> mqtt.Client:
 
 
 class Subscriber:
-    """`tokens` has the API key that each topic filter sends with."""
+    """One topic filter, on a session of its own, so that its waiting holds up no other."""
 
-    def __init__(self, url: str, client_id: str, tokens: Mapping[str, str]) -> None:
-        for topic, token in tokens.items():
-            if keys.sender_of(*keys.authenticate(token, None)).sealed_signing_secret:
-                raise SetupError(f"The source for {topic} requires signatures, which MQTT lacks.")
-        self._tokens, self._stopped = tokens, threading.Event()
-        # The broker sends only so many unacknowledged messages, which bounds this.
+    def __init__(self, url: str, client_id: str, topic: str, token: str) -> None:
+        self._topic, self._stream = topic, streaming.Stream("mqtt", token)
+        self._stopped = threading.Event()
         self._inbox: queue.SimpleQueue[mqtt.MQTTMessage | None] = queue.SimpleQueue()
-        self._client = connect(url, client_id)
-        self._client.on_connect = self._subscribe
-        self._client.on_subscribe = lambda *_: log.info("mqtt_subscribed")
-        self._client.on_message = lambda _client, _data, message: self._inbox.put(message)
+        self._client = connect(url, f"{client_id}-{zlib.crc32(topic.encode()):08x}")
+        self._client.on_connect = self._on_connect
+        self._client.on_subscribe = self._on_subscribe
+        self._client.on_message = self._on_message
         self._client.loop_start()
         self._thread = start_thread("mqtt", self._run)
 
@@ -70,36 +69,42 @@ class Subscriber:
         self._client.disconnect()
         self._client.loop_stop()
 
-    def _subscribe(self, client: mqtt.Client, _data: Any, _flags: Any, result: Any, _: Any) -> None:
+    def _on_connect(
+        self, client: mqtt.Client, _data: Any, _flags: Any, result: Any, _: Any
+    ) -> None:
         if result.is_failure:
-            log.error("mqtt_refused", reason=str(result))
+            log.error("mqtt_refused", topic=self._topic, reason=str(result))
         else:
-            client.subscribe([(topic, 1) for topic in self._tokens])
+            client.subscribe(self._topic, qos=1)
+
+    def _on_subscribe(self, _client: Any, _data: Any, _id: int, results: Any, _: Any) -> None:
+        if results[0].is_failure:
+            log.error("mqtt_refused", topic=self._topic, reason=str(results[0]))
+        else:
+            log.info("mqtt_subscribed", topic=self._topic)
+
+    def _on_message(self, _client: Any, _data: Any, message: mqtt.MQTTMessage) -> None:
+        # The broker limits how many are unacknowledged, but QoS 0 has no acknowledgements.
+        if message.qos or self._inbox.qsize() < MAX_WAITING:
+            self._inbox.put(message)
+        else:
+            log.warning("mqtt_qos0_dropped", topic=self._topic)
 
     def _run(self) -> None:
         while (message := self._inbox.get()) is not None and not self._stopped.is_set():
-            if self._take(message):
+            # A retained message comes again with every subscription.
+            if message.retain or message.topic.startswith(REPLIES) or self._take(message):
                 self._client.ack(message.mid, message.qos)
 
     def _take(self, message: mqtt.MQTTMessage) -> bool:
         """False if we were stopped first. The broker then sends it again."""
-        matching = (
-            it for topic, it in self._tokens.items() if mqtt.topic_matches_sub(topic, message.topic)
-        )
-        token = next(matching, None)
-        # A retained message comes again with every subscription.
-        if token is None or message.retain or message.topic.startswith(REPLIES):
-            return True
         while True:
-            try:
-                reply = streaming.answer(token, None, bytes(message.payload), "mqtt")
-            except Exception:
-                log.exception("mqtt_message_failed", topic=message.topic)
-                reply = {"status": 500, "error": {"code": "internal_error"}}
+            reply = self._stream.answer(bytes(message.payload))
             if "error" in reply:
-                log.warning("mqtt_message_refused", topic=message.topic, **reply["error"])
+                log.warning("mqtt_message_refused", topic=self._topic, **reply["error"])
             if reply["status"] == 202 or reply["status"] in _FINAL:
-                self._client.publish(REPLIES + message.topic, msgspec.json.encode(reply))
+                with suppress(ValueError):  # The topic may be too long to add to.
+                    self._client.publish(REPLIES + message.topic, msgspec.json.encode(reply))
                 return True
             if self._stopped.wait(reply["error"].get("retry_after", 5)):
                 return False

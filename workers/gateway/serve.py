@@ -20,7 +20,8 @@ def run_gateway(host: str, port: int, environ: Mapping[str, str]) -> None:
     with ExitStack() as cleanup:
         if url := environ.get("RESTANTE_MQTT_URL"):
             client_id = environ.get("RESTANTE_MQTT_CLIENT_ID") or "restante"
-            cleanup.callback(Subscriber(url, client_id, _tokens(environ)).stop)
+            for topic, token in _tokens(environ).items():
+                cleanup.callback(Subscriber(url, client_id, topic, token).stop)
         application, loop = Streams(this_app()).application(), uvloop.new_event_loop()
         aiohttp_web.run_app(
             application, host=host, port=port, print=None, access_log=None, loop=loop

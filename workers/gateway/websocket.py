@@ -53,7 +53,9 @@ class Streams:
         self._sockets.add(socket)
         try:
             await socket.prepare(request)
-            await self._converse(socket, partial(streaming.answer, token, tenant, transport="ws"))
+            await self._converse(
+                socket, streaming.Stream("ws", token, tenant, sender.sealed_signing_secret).answer
+            )
         except ConnectionError:
             pass  # What it had sent is committed or not; with no answer, it will send it again.
         finally:

@@ -5,7 +5,6 @@ import msgspec
 from flask import Response, g, request
 
 from app.blueprints.api.wire import blueprint, fields, header, page_reply, query, reply
-from app.errors import Overloaded, RateLimited
 from app.models import Delivery, Message
 from app.services import alerts, cascade, ingest, keys, messages, redaction, signatures
 from app.services.incoming import NewBatch, NewMessage
@@ -39,14 +38,7 @@ def send_batch() -> Response:
 @blueprint.route("/alerts/<any(alertmanager, grafana):transport>", methods=["POST", "PUT"])
 def send_alerts(transport: str) -> Response:
     sender, notification = _signed_body(alerts.Notification)
-    try:
-        results = ingest.accept(sender, alerts.messages_of(notification), transport=transport)
-    except RateLimited as refusal:
-        # Alertmanager tries again after a 5xx, but gives up on a 429.
-        raise Overloaded(
-            refusal.message, retry_after=refusal.retry_after, code=refusal.code
-        ) from None
-    return reply({"results": results}, 202)
+    return reply({"results": alerts.accept_alerts(sender, notification, transport)}, 202)
 
 
 @blueprint.get("/messages")

@@ -18,7 +18,7 @@ from wtforms import (
 )
 from wtforms.validators import InputRequired, NumberRange, Optional
 
-from app.blueprints.forms import Form, name_field, trimmed
+from app.blueprints.forms import Form, choices, name_field, trimmed
 from app.channels import ADAPTERS
 from app.channels.contract import Adapter
 from app.errors import Invalid
@@ -96,7 +96,7 @@ class ChannelForm(Form):
 
     min_severity = SelectField(
         "Minimum severity",
-        choices=[("", "Any"), *((it, it.capitalize()) for it in get_args(Severity))],
+        choices=choices({"": "Any"} | {it: it.capitalize() for it in get_args(Severity)}),
         filters=[trimmed],
         validate_choice=False,
         description="A message with no severity counts as info.",
@@ -176,7 +176,7 @@ def form_for(actor: Actor, adapter: Adapter[Any], channel: Channel | None = None
     others = [
         it for it in channels.channel_names(actor).items() if not channel or it[0] != channel.id
     ]
-    form.fallback_channel_id.choices = [("", "None"), *others]
+    form.fallback_channel_id.choices = choices({"": "None"} | dict(others))
     return form
 
 
@@ -226,7 +226,9 @@ def _field(
             default = "\n".join(spec.default_factory())
             return TextAreaField(**options, default=default, render_kw={"rows": 2})
         case inspect.LiteralType():
-            return SelectField(**options, choices=[(value, str(value)) for value in shape.values])
+            return SelectField(
+                **options, choices=choices({str(it): str(it) for it in shape.values})
+            )
         case inspect.UnionType(types=(inspect.IntType(), inspect.NoneType())):
             options["validators"] = [Optional()]
             return IntegerField(**options)

@@ -8,7 +8,7 @@ from flask.typing import ResponseReturnValue
 from wtforms import BooleanField, FloatField, IntegerField, SelectField
 from wtforms.validators import Optional
 
-from app.blueprints.forms import Form, name_field, rate_limit_field, trimmed
+from app.blueprints.forms import Form, choices, name_field, rate_limit_field, trimmed
 from app.blueprints.pages.access import go_to, needs
 from app.blueprints.pages.listing import paging, tenant_actor
 from app.services import bursts, keys, sources
@@ -28,10 +28,12 @@ class SourceForm(Form):
     )
     dedupe_mode = SelectField(
         "Duplicates",
-        choices=[
-            ("annotate", "Send each, with its count"),
-            ("collapse", "Send the first, then an update now and then"),
-        ],
+        choices=choices(
+            {
+                "annotate": "Send each, with its count",
+                "collapse": "Send the first, then an update now and then",
+            }
+        ),
         default="annotate",
     )
     collapse_interval_seconds = FloatField("Seconds between updates", default=30)
@@ -57,7 +59,7 @@ def create() -> ResponseReturnValue:
     actor, form = tenant_actor(), KeyForm()
     everything = "Manage this account and send" if actor.tenant_id else "Act for every tenant"
     sending = [(source.id, f"Only send, as {source.name}") for source in _sources(actor)]
-    form.source_id.choices = [("", everything), *sending]
+    form.source_id.choices = choices({"": everything} | dict(sending))
     if form.is_valid_post():
         with form.showing_refusals():
             _, token = keys.create_key(actor, form.as_input(keys.NewKey))

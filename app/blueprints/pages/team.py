@@ -7,7 +7,7 @@ from flask.typing import ResponseReturnValue
 from wtforms import EmailField, SelectField
 from wtforms.validators import InputRequired, Length
 
-from app.blueprints.forms import Form
+from app.blueprints.forms import Form, choices
 from app.blueprints.pages.access import go_to, needs
 from app.blueprints.pages.listing import paging, tenant_actor
 from app.blueprints.urls import link_url
@@ -79,7 +79,7 @@ def remove(user_id: str) -> ResponseReturnValue:
 def _invite_form(actor: Actor, *, blank: bool = False) -> InviteForm:
     roles = [role.value for role in users.roles_for(actor.tenant_id)]
     form = InviteForm(role=roles[1], **({"formdata": None} if blank else {}))
-    form.role.choices = [(role, role.capitalize()) for role in roles]
+    form.role.choices = choices({role: role.capitalize() for role in roles})
     return form
 
 

@@ -130,6 +130,13 @@ def suspended() -> Forbidden:
     return Forbidden("This account is suspended. Contact its operator.", code="tenant_suspended")
 
 
+def bearer_token(authorization: str) -> str:
+    scheme, _, token = authorization.partition(" ")
+    if scheme.lower() != "bearer" or not token.isascii():
+        raise Unauthorized("Send an API key in the header `Authorization: Bearer KEY`.")
+    return token.strip()
+
+
 def authenticate(token: str, tenant: str | None) -> tuple[Actor, Sender | None]:
     """`tenant` is the name or id that a staff key acts for."""
     try:

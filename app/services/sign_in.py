@@ -41,8 +41,8 @@ def change_own_password(user: User, current: str, new: str, address: str) -> Non
 
 
 def user_of_session(session_token: str) -> User | None:
-    current = User.expires_at.is_(None) | (User.expires_at > sa.func.now())
-    return db.session.scalar(sa.select(User).where(User.session_token == session_token, current))
+    query = sa.select(User).where(User.session_token == session_token, users.NOT_EXPIRED)
+    return db.session.scalar(query)
 
 
 def purge_expired() -> None:

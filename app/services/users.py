@@ -17,6 +17,8 @@ from app.services.passwords import hash_password
 # Self-hosted installs do have addresses such as ops@corp.local; no mail is sent to them.
 email_validator.SPECIAL_USE_DOMAIN_NAMES.clear()
 
+NOT_EXPIRED = User.expires_at.is_(None) | (User.expires_at > sa.func.now())
+
 
 def roles_for(tenant_id: str | None) -> tuple[Role, ...]:
     return TENANT_ROLES if tenant_id else STAFF_ROLES
@@ -70,8 +72,7 @@ def set_password(actor: Actor, user: User, password: str) -> None:
 def list_team(actor: Actor, paging: Paging) -> Page[User]:
     """The people of the actor's tenant, or staff if the actor has none."""
     actor.require(Permission.READ)
-    current = User.expires_at.is_(None) | (User.expires_at > sa.func.now())
-    query = sa.select(User).where(User.tenant_id == actor.tenant_id, current)
+    query = sa.select(User).where(User.tenant_id == actor.tenant_id, NOT_EXPIRED)
     return paginate(query, paging, User.id)
 
 

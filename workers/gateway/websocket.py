@@ -11,7 +11,7 @@ from aiohttp import WSCloseCode, WSMsgType, web
 from flask import Flask
 
 from app.database import UNAVAILABLE
-from app.errors import RateLimited, Refusal, Unauthorized
+from app.errors import RateLimited, Refusal
 from app.services import keys, signatures, streaming
 from app.services.incoming import MAX_DATA_BYTES
 from app.validation import Label, convert
@@ -34,11 +34,9 @@ class Streams:
         return application
 
     async def _connect(self, request: web.Request) -> web.StreamResponse:
-        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         tenant = request.headers.get("Restante-Tenant")
         try:
-            if scheme.lower() != "bearer" or not token.isascii():
-                raise Unauthorized("Send an API key in the header `Authorization: Bearer KEY`.")
+            token = keys.bearer_token(request.headers.get("Authorization", ""))
             sender = await self._in_thread(partial(_admit, token, tenant, request))
             if self._open[sender.source_id] >= sender.max_connections:
                 problem = f"This source may have {sender.max_connections} connections."

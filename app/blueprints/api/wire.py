@@ -7,7 +7,7 @@ import msgspec
 from flask import Blueprint, Response, g, request
 from msgspec import Meta
 
-from app.errors import Invalid, Unauthorized
+from app.errors import Invalid
 from app.services import keys
 from app.services.filters import filled
 from app.services.paging import MAX_PAGE_SIZE, Page, Paging
@@ -22,10 +22,8 @@ _PageSize = Annotated[int, Meta(ge=1, le=MAX_PAGE_SIZE)]
 
 @blueprint.before_request
 def authenticate() -> None:
-    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-    if scheme.lower() != "bearer":
-        raise Unauthorized("Send an API key in the header `Authorization: Bearer KEY`.")
-    g.actor, g.sender = keys.authenticate(token.strip(), header("Restante-Tenant"))
+    token = keys.bearer_token(request.headers.get("Authorization", ""))
+    g.actor, g.sender = keys.authenticate(token, header("Restante-Tenant"))
     # A filter in the URL of a write would be ignored, and the write would reach too far.
     if request.method != "GET" and request.query_string:
         name = next(iter(request.args), "query")

@@ -42,7 +42,7 @@ class Cause(StrEnum):
     RATE_LIMITED = (
         "rate_limited",
         "Rate limited",
-        "The receiver asked us to slow down. Lower the channel's sends in flight, then replay.",
+        "The receiver asked us to slow down. Give the channel a send rate, then replay.",
     )
     GONE = (
         "gone",
@@ -141,3 +141,22 @@ class Cause(StrEnum):
         "Internal error",
         "Restante itself failed on this delivery. The worker's log has the details.",
     )
+
+
+# What a try can fail with while the channel, and not the message, is at fault.
+OUTAGE_CAUSES = frozenset(
+    {
+        Cause.HTTP_5XX,
+        Cause.HTTP_4XX,
+        Cause.REDIRECT,
+        Cause.UNAUTHORIZED,
+        Cause.RATE_LIMITED,
+        Cause.TIMEOUT,
+        Cause.DNS,
+        Cause.TLS,
+        Cause.CONNECTION_REFUSED,
+        Cause.CONNECTION_ERROR,
+        Cause.BLOCKED_ADDRESS,
+        Cause.DEFERRED,
+    }
+)

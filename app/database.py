@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from enum import IntEnum, auto
 from typing import Any
 
 import msgspec
@@ -14,9 +15,22 @@ from sqlalchemy.orm import DeclarativeBase
 from app.settings import Settings
 
 _HOT_PATH = "hot_path"
+# Both ends ask, so that a machine that vanishes is given up on, with its locks, in half a minute.
+_KEEPALIVES = {"keepalives_idle": "15", "keepalives_interval": "5", "keepalives_count": "3"}
 
 # Errors that mean "try again later", not "this statement is wrong".
 UNAVAILABLE = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError)
+
+
+class Lock(IntEnum):
+    """The keys of our advisory locks."""
+
+    LEADER = 0x7265_7374_0001
+    MIGRATION = auto()
+    TALLIES = auto()
+    RETENTION = auto()
+    TENANT_REMOVAL = auto()
+    SEALING_KEYS = auto()
 
 
 class Base(DeclarativeBase):
@@ -41,7 +55,7 @@ db = SQLAlchemy(metadata=Base.metadata, session_options={"expire_on_commit": Fal
 
 def init_database(app: Flask, settings: Settings) -> None:
     url = sa.make_url(settings.database_url).set(drivername="postgresql+psycopg")
-    connect = {"connect_timeout": 5, "application_name": "restante"}
+    connect = {"connect_timeout": 5, "application_name": "restante", **_KEEPALIVES}
     app.config["SQLALCHEMY_DATABASE_URI"] = url
     app.config["SQLALCHEMY_ENGINE_OPTIONS"] = {
         "hide_parameters": True,
@@ -74,6 +88,8 @@ def init_database(app: Flask, settings: Settings) -> None:
 
 
 def _set_on_connect(engine: sa.Engine, **parameters: str) -> None:
+    parameters |= {f"tcp_{name}": value for name, value in _KEEPALIVES.items()}
+
     @sa.event.listens_for(engine, "connect")
     def configure(connection: psycopg.Connection[Any], _record: object) -> None:
         for name, value in parameters.items():
@@ -112,6 +128,11 @@ def as_json(value: object) -> str:
 def as_array(ids: Iterable[str]) -> str:
     """Our own ids as a `text[]` literal. They need no quoting; never pass users' text."""
     return "{" + ",".join(ids) + "}"
+
+
+def try_lock(key: Lock) -> bool:
+    """Take an advisory lock until the session's transaction ends, unless someone has it."""
+    return bool(db.session.scalar(sa.select(sa.func.pg_try_advisory_xact_lock(int(key)))))
 
 
 def database_now() -> datetime:

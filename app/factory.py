@@ -18,11 +18,12 @@ from app.settings import load_settings
 
 def create_app(environ: Mapping[str, str] = os.environ) -> Flask:
     settings = load_settings(environ)
-    configure_logs(settings.log_format)
+    configure_logs(settings.log_format, settings.log_level)
     app = Flask(
         __name__, template_folder=resource_dir("templates"), static_folder=resource_dir("static")
     )
-    app.config.update(SETTINGS=settings, SECRET_KEY=settings.secret_key)
+    key, *fallbacks = settings.secret_keys
+    app.config.update(SETTINGS=settings, SECRET_KEY=key, SECRET_KEY_FALLBACKS=fallbacks)
     init_database(app, settings)
     init_redis(app, settings.redis_url)
     Migrate(app, db, directory=str(resource_dir("migrations")))

@@ -22,8 +22,12 @@ Count = Annotated[int, Meta(ge=1, le=10**9, description="a whole number from 1 u
 BatchSize = Annotated[int, Meta(ge=1, le=1000, description="a whole number from 1 to 1000")]
 Seconds = Annotated[float, Meta(gt=0, le=86400, description="seconds, above 0 and up to 86400")]
 Hops = Annotated[int, Meta(ge=0, le=10, description="the number of proxies, from 0 to 10")]
+Days = Annotated[float, Meta(ge=0, le=10_000, description="days up to 10000, or 0 for ever")]
 Switch = Annotated[bool, Meta(description="true or false")]
 LogFormat = Annotated[Literal["text", "json"], Meta(description="text or json")]
+LogLevel = Annotated[
+    Literal["debug", "info", "warning", "error"], Meta(description="debug, info, warning or error")
+]
 
 MIN_SECRET_KEY_LENGTH = 16
 
@@ -33,6 +37,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     database_url: str
     redis_url: str
     secret_key: str
+    # Also accepted for decrypting, while the key is being rotated.
+    fallback_secret_key: str | None
+    metrics_token: str | None
     public_url: str | None
     allowed_networks: tuple[Network, ...]
     # Modules to import at start-up.
@@ -51,11 +58,18 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     recovery_enabled: Switch = True
     recovery_after_seconds: Seconds = 60
     recovery_batch_size: BatchSize = 200
+    retention_days: Days = 30
     trusted_proxies: Hops = 0
     log_format: LogFormat = "text"
+    log_level: LogLevel = "info"
 
     def __repr__(self) -> str:
         return "Settings(...)"  # The URLs and the key are secrets.
+
+    @property
+    def secret_keys(self) -> tuple[str, ...]:
+        """The first encrypts; any of them decrypts."""
+        return (self.secret_key, *filter(None, [self.fallback_secret_key]))
 
     @property
     def private_database(self) -> bool:
@@ -83,6 +97,8 @@ def load_settings(environ: Mapping[str, str]) -> Settings:
         database_url=_database_url(given.get("DATABASE_URL") or home.database_url),
         redis_url=_redis_url(given.get("REDIS_URL") or home.redis_url),
         secret_key=_secret_key(given, home),
+        fallback_secret_key=given.get("SECRET_KEY_FALLBACK"),
+        metrics_token=_metrics_token(given.get("RESTANTE_METRICS_TOKEN")),
         public_url=_public_url(given.get("RESTANTE_PUBLIC_URL")),
         allowed_networks=_networks(given.get("RESTANTE_ALLOWED_NETWORKS", "")),
         extensions=tuple(given.get("RESTANTE_EXTENSIONS", "").replace(",", " ").split()),
@@ -144,6 +160,15 @@ def _secret_key(given: Mapping[str, str], home: Home) -> str:
             "it: it encrypts channel secrets."
         )
     return key
+
+
+def _metrics_token(token: str | None) -> str | None:
+    if token is None or (token.isascii() and len(token) >= MIN_SECRET_KEY_LENGTH):
+        return token
+    raise SetupError(
+        f"RESTANTE_METRICS_TOKEN needs {MIN_SECRET_KEY_LENGTH} or more ASCII characters. "
+        "Make one with openssl rand -hex 32."
+    )
 
 
 def _public_url(url: str | None) -> str | None:

@@ -74,7 +74,7 @@ def _http() -> requests.Session:
 def deliver(delivery_id: str) -> None:
     with _database().connection() as connection:
         adapter, sealed, *fields = connection.execute(_CLAIM, (delivery_id,)).fetchone()
-    destination = vault.unseal(settings.secret_key, adapter, sealed)
+    destination = vault.unseal(settings.secret_keys, adapter, sealed)
     request = ADAPTERS[adapter].request(destination, Outgoing(delivery_id, *fields))
     started = time.monotonic()
     reply = _http().post(

@@ -4,12 +4,10 @@ import sqlalchemy as sa
 from alembic import context
 
 from app.cli.common import one_line_errors
-from app.database import db
-
-MIGRATION_LOCK = 0x7265_7374_0002
+from app.database import Lock, db
 
 with one_line_errors(), db.engine.begin() as connection:
     # Nodes that start together queue here, and all but the first find nothing left to do.
-    connection.execute(sa.select(sa.func.pg_advisory_xact_lock(MIGRATION_LOCK)))
+    connection.execute(sa.select(sa.func.pg_advisory_xact_lock(int(Lock.MIGRATION))))
     context.configure(connection=connection, target_metadata=db.metadata)
     context.run_migrations()

@@ -9,13 +9,18 @@ from app.channels.outcome import Outcome, Verdict
 from app.models import Lane
 from app.services.outbox import DueLane, InFlight
 from app.services.retries import next_delay
-from app.services.wakeups import Feedback
+from app.services.wakeups import Failure, Feedback
 from workers.fairness import Dealer
 from workers.windows import FIRST_WINDOW, Window
 
 
 def lanes(tenant, channels, lane=Lane.FRESH):
     return [DueLane(tenant, f"{tenant}{n}", lane, 256) for n in range(channels)]
+
+
+def failed(count, **options):
+    failures = [Failure(f"dlv{n}", True, False, "timeout", "") for n in range(count)]
+    return Feedback(failures=failures, **options)
 
 
 def total_by(quotas, key):
@@ -58,8 +63,8 @@ def test_replays_keep_a_fifth_of_a_busy_channel():
 def test_failing_channels_together_get_half_of_the_capacity():
     dealer, due = Dealer(), [lane for n in range(300) for lane in lanes(f"t{n}-", 1)]
     stumbled = lanes("stumbled", 1)
-    dealer.windows.learn({lane.channel_id: Feedback(unanswered=3) for lane in due})
-    dealer.windows.learn({"stumbled0": Feedback(unanswered=1)})
+    dealer.windows.learn({lane.channel_id: failed(3) for lane in due})
+    dealer.windows.learn({"stumbled0": failed(1)})
     quotas = dealer.deal(due, [], 1000, 5000)
     assert quotas.total() == 500
     assert dealer.deal(stumbled, as_in_flight(quotas), 1000, 200).total() == FIRST_WINDOW
@@ -82,12 +87,12 @@ def test_a_tenant_whose_channels_all_start_to_hang_leaves_room_for_others():
 
 def test_a_window_grows_only_while_it_is_full_and_halves_on_overload():
     window = Window()
-    window.learn(Feedback(answered=100))
+    window.learn(Feedback(sent=100))
     assert window.size == FIRST_WINDOW
     window.filled = True
-    window.learn(Feedback(answered=FIRST_WINDOW))
+    window.learn(Feedback(sent=FIRST_WINDOW))
     assert window.size == 2 * FIRST_WINDOW
-    window.learn(Feedback(unanswered=1, overloaded=True))
+    window.learn(failed(1, overloaded=True))
     assert window.size == FIRST_WINDOW
 
 

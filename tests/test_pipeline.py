@@ -3,6 +3,8 @@
 import signal
 from collections import Counter
 
+import pytest
+
 from app.channels.outcome import Outcome, Verdict
 from app.database import hot_connection
 from app.services import liveness, transitions
@@ -163,7 +165,7 @@ def test_sigterm_lets_the_sends_in_flight_finish(acme, receiver, pipeline):
     wait_for(lambda: receiver.requests)
     process = pipeline.workers[0].process
     process.send_signal(signal.SIGTERM)
-    wait_for(lambda: count("workers") == 0)
+    wait_for(lambda: count("workers", "role = 'worker'") == 0)
     receiver.release.set()
     assert process.wait() == 0
     assert acme.delivery(id)["status"] == "sent"
@@ -192,12 +194,21 @@ def test_a_small_tenant_does_not_queue_behind_a_flood(acme, globex, receiver, pi
     assert [request.id for request in receiver.requests].index(id) < 1000
 
 
-def test_a_second_sweeper_stands_by_and_takes_over(acme, receiver, pipeline):
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_a_standby_takes_over_from_the_leading_sweeper_and_nothing_is_lost_or_sent_twice(
+    acme, receiver, pipeline, fate
+):
     acme.channel(receiver.url())
-    pipeline.start()
-    acme.settled(acme.send())
+    pipeline.start(workers=3)
+    wait_for(lambda: count("workers", "role = 'sweeper'"))
     pipeline.spawn("sweeper")
-    ids = acme.send_many(500)
-    pipeline.sweeper.kill()
+    wait_for(lambda: count("workers") == 5)
+    ids = acme.send_many(3000)
+    wait_for(lambda: len(receiver.requests) > 300)
+    pipeline.sweeper.process.send_signal(fate)
+    ids += acme.send_many(500)
+    wait_for(lambda: len(receiver.requests) > 3100)
+    pipeline.sweeper.process.send_signal(signal.SIGCONT)  # It wakes believing that it leads.
     pipeline.wait_until_drained()
-    assert all(receiver.arrivals()[id] == 1 for id in ids)
+    assert receiver.arrivals() == Counter(ids)
+    assert count("events") == len(ids)

@@ -47,7 +47,7 @@ def test_five_alerts_with_one_key_are_five_messages_and_the_last_ends_with_its_c
     ]
 
     assert not any(alert(sender, key)["duplicate"] for key in "abc")
-    metrics.fold_ingest_counts()
+    metrics.fold_counts()
     assert metric(staff_api, "dedupe_collapsed_total", tenant="acme", source="alerts") == 4
     assert metric(staff_api, "dedupe_count_max_observed", source="alerts") == 5
     assert metric(staff_api, "tenant_dedupe_count_max_observed", tenant="acme") == 5

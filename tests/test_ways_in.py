@@ -4,9 +4,7 @@ import asyncio
 import hashlib
 import hmac
 import json
-import os
 import re
-import shutil
 import socket
 import subprocess
 import time
@@ -20,6 +18,7 @@ import requests
 from tests.support.alert_providers import Telegram
 from tests.support.clients import Api
 from tests.support.pipeline import ROOT, count, metric
+from tests.support.programs import program
 from tests.support.receiver import free_port
 from tests.support.waiting import wait_for
 from workers.gateway import mqtt
@@ -42,10 +41,8 @@ def listens(port):
 @pytest.fixture
 def run_program(tmp_path):
     def start(name, port, *arguments):
-        if not (program := shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")):
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"Install {name}.")
         child = Child(
-            name, [program, *arguments], log=tmp_path / name, is_ready=lambda: listens(port)
+            name, [program(name), *arguments], log=tmp_path / name, is_ready=lambda: listens(port)
         )
         child.start()
         cleanup.callback(child.kill)

@@ -5,6 +5,10 @@ import itertools
 import json
 import socket
 import ssl
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 import aiohttp
@@ -34,7 +38,7 @@ def try_urls(*urls, headers=None):
         for url in urls:
             sealed = vault.seal(Destination(WebhookConfig(url=url, headers=headers or {})))
             outcomes.append(
-                await sending.try_once(http, settings.secret_key, "webhook", sealed, message)
+                await sending.try_once(http, settings.secret_keys, "webhook", sealed, message)
             )
         await http.close()
         return outcomes
@@ -223,6 +227,54 @@ def test_only_the_start_of_an_endless_reply_is_read(app, receiver):
     receiver.answers["/endless"] = Answer(200, itertools.repeat(b"x" * 65536))
     [outcome] = try_urls(receiver.url("/endless"))
     assert (outcome.verdict, outcome.reply) == ("sent", b"x" * sending.MAX_REPLY_BYTES)
+
+
+def test_a_gigabyte_reply_is_hung_up_on(acme, receiver, pipeline):
+    megabytes, hung_up = [], threading.Event()
+
+    def gigabyte():
+        try:
+            for _ in range(1024):
+                megabytes.append(1)
+                yield b"x" * 2**20
+        finally:
+            hung_up.set()
+
+    receiver.answers["/huge"] = lambda _: Answer(500, gigabyte())
+    acme.channel(receiver.url("/huge"))
+    pipeline.start()
+    [attempt] = acme.settled(acme.send())["history"]
+    wait_for(hung_up.is_set)
+    assert len(attempt["reply"]) == sending.MAX_REPLY_BYTES
+    assert len(megabytes) < 100  # The kernel's buffers take a few.
+
+
+@pytest.mark.parametrize(
+    ("start", "drip", "cause"),
+    [
+        (b"HTTP/1.1 200 OK\r\nContent-Length: 99999999\r\n\r\n", b"x", None),
+        (b"HTTP/1.1 500 Oops\r\nTransfer-Encoding: chunked\r\n\r\n", b"1\r\nx\r\n", "http_5xx"),
+        (b"HTTP/1.1 200 OK\r\nX-Slow: ", b"x", "timeout"),
+        (b"", b"HTTP/1.1 102 Processing\r\n\r\n", "timeout"),
+        (b"HTTP/1.1 200 OK\r\n", b"X-Many: %s\r\n" % (b"x" * 4000) * 100, "connection_error"),
+    ],
+    ids=["body", "chunks", "header", "interim replies", "endless headers"],
+)
+def test_a_reply_that_trickles_for_ever_costs_one_timeout(app, configure, start, drip, cause):
+    def trickle():
+        connection, _ = listener.accept()
+        with connection, suppress(OSError):
+            connection.sendall(start)
+            while True:
+                connection.sendall(drip)
+                time.sleep(0.02)
+
+    configure(send_timeout_seconds=1.5)
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
+        trickling = pool.submit(trickle)
+        [outcome] = try_urls(f"http://127.0.0.1:{listener.getsockname()[1]}/")
+        trickling.result()  # It ends only when we hang up.
+    assert outcome.cause == cause
 
 
 def test_a_reply_that_echoes_our_headers_is_stored_without_them(app, receiver):

@@ -66,5 +66,5 @@ class Courier:
             problem = "The worker stalled, and gave the delivery back unsent"
             outcome = Outcome(Verdict.INTERRUPTED, Cause.INTERNAL_ERROR, problem)
         else:
-            outcome = await submits.submit(self._http, self._settings.secret_key, claim)
+            outcome = await submits.submit(self._http, self._settings.secret_keys, claim)
         self._recorder.add(claim, outcome)

@@ -1,7 +1,8 @@
 """Deals room for sends round robin: by tenant, then by channel, then by lane."""
 
+import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from app.models import Lane
@@ -23,6 +24,8 @@ class _Seat:
 
     window: Window
     sends: int
+    # How many its send rate allows it to have after this deal.
+    paced_to: float
     lanes: dict[int, DueLane] = field(default_factory=dict)
 
 
@@ -32,9 +35,14 @@ class Dealer:
         self._turn = 0
 
     def deal(
-        self, due: Sequence[DueLane], in_flight: Sequence[InFlight], capacity: int, budget: int
+        self,
+        due: Sequence[DueLane],
+        in_flight: Sequence[InFlight],
+        capacity: int,
+        budget: int,
+        allowances: Mapping[str, int] | None = None,
     ) -> Counter[DueLane]:
-        """Share up to `budget` sends among the due lanes."""
+        """Share up to `budget` sends among the due lanes, within each channel's allowance."""
         free = capacity - sum(each.sends for each in in_flight)
         reserve = capacity // RESERVE_FRACTION
         failing = sum(each.sends for each in in_flight if self.windows[each.channel_id].failing)
@@ -43,7 +51,7 @@ class Dealer:
             tenant_sends[each.tenant_id] += each.sends
 
         quotas: Counter[DueLane] = Counter()
-        tenants = self._seat(due, in_flight)
+        tenants = self._seat(due, in_flight, allowances or {})
         while tenants and min(budget, free) > 0:
             tenant_id, seats = tenants.popleft()
             guaranteed, shared = tenant_sends[tenant_id] < FIRST_SENDS, free - reserve
@@ -57,7 +65,7 @@ class Dealer:
                     fits = fits or (shared > 0 and not tenant_sends[tenant_id])
                 else:
                     fits = seat.sends < shared or guaranteed
-                if seat.sends >= window.size or not fits:
+                if seat.sends >= min(window.size, seat.paced_to) or not fits:
                     continue
                 quotas[self._next_lane(seat)] += 1
                 self._turn += 1
@@ -80,7 +88,7 @@ class Dealer:
             window.filled = before.get(channel_id, 0) + count >= window.size
 
     def _seat(
-        self, due: Sequence[DueLane], in_flight: Sequence[InFlight]
+        self, due: Sequence[DueLane], in_flight: Sequence[InFlight], allowances: Mapping[str, int]
     ) -> deque[tuple[str, deque[_Seat]]]:
         """Tenants and their channels, each in the order of the longest wait."""
         sends = {each.channel_id: each.sends for each in in_flight}
@@ -88,7 +96,8 @@ class Dealer:
         for lane in due:
             window = self.windows[lane.channel_id]
             window.size = min(window.size, lane.max_in_flight)
-            seat = _Seat(window, sends.get(lane.channel_id, 0))
+            under_way = sends.get(lane.channel_id, 0)
+            seat = _Seat(window, under_way, under_way + allowances.get(lane.channel_id, math.inf))
             by_tenant[lane.tenant_id].setdefault(lane.channel_id, seat).lanes[lane.lane] = lane
         tenants = [
             (tenant_id, deque(sorted(seats.values(), key=lambda seat: seat.window.last_turn)))

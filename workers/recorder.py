@@ -3,14 +3,16 @@
 import queue
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import structlog
 
 from app.channels.outcome import Outcome, Verdict
 from app.database import UNAVAILABLE, db, hot_connection
 from app.services import channels, events, recovery, sending, transitions, wakeups
-from app.services.transitions import Claim
+from app.services.retries import MAX_RETRY_AFTER
+from app.services.transitions import Claim, Lease
+from app.settings import current_settings
 from workers.lifetime import log_unavailable, start_thread
 
 log = structlog.get_logger()
@@ -51,7 +53,7 @@ class Recorder:
                 for finished in batch:
                     self._record([finished])
                 return
-            fault = sending.fault(error, claim.lease.delivery_id)
+            fault = sending.fault(error, claim.message)
             # The next best thing: the bare fact that it was sent, or else our fault.
             fault.maybe_accepted = outcome.maybe_accepted
             fallback = Outcome(Verdict.SENT) if outcome.verdict is Verdict.SENT else fault
@@ -80,6 +82,7 @@ def _write(batch: Sequence[Finished]) -> None:
             db.session.remove()
     if stale := len(batch) - len(recorded):
         log.warning("outcomes_after_lease_ended", count=stale)
+    _log(outcomes, recorded)
     recovery.report_resubmits(outcomes, recorded)
     events.announce(recorded.values())
 
@@ -87,10 +90,43 @@ def _write(batch: Sequence[Finished]) -> None:
 def _feedback(batch: Sequence[Finished]) -> dict[str, wakeups.Feedback]:
     by_channel: defaultdict[str, wakeups.Feedback] = defaultdict(wakeups.Feedback)
     for claim, outcome in batch:
-        feedback = by_channel[claim.lease.channel_id]
-        if outcome.verdict is Verdict.RETRY:
-            feedback.unanswered += 1
+        lease, feedback = claim.lease, by_channel[claim.lease.channel_id]
+        if outcome.verdict is Verdict.SENT:
+            feedback.sent += 1
+        elif cause := outcome.transient_cause:
             feedback.overloaded |= outcome.overloaded
+            feedback.failures.append(
+                wakeups.Failure(
+                    lease.delivery_id,
+                    first_try=lease.scheduled_tries == 1,
+                    probe=lease.is_probe,
+                    cause=cause,
+                    error=outcome.error or "",
+                    retry_after=min(outcome.retry_after or 0, MAX_RETRY_AFTER),
+                )
+            )
         else:
-            feedback.answered += 1
+            feedback.other += 1
     return by_channel
+
+
+def _log(outcomes: Sequence[tuple[Lease, Outcome]], recorded: Mapping[str, object]) -> None:
+    debugging = current_settings().log_level == "debug"
+    for lease, outcome in outcomes:
+        if (outcome.cause or debugging) and lease.delivery_id in recorded:
+            if not outcome.cause:
+                write, event = log.debug, "delivery_sent"
+            elif recorded[lease.delivery_id]:
+                write, event = log.warning, "delivery_failed"
+            else:
+                write, event = log.info, "attempt_failed"
+            write(
+                event,
+                tenant=lease.tenant_id,
+                channel=lease.channel_id,
+                delivery=lease.delivery_id,
+                correlation_id=lease.correlation_id,
+                attempt=lease.attempts,
+                cause=outcome.cause and outcome.cause.value,
+                error=outcome.error,
+            )

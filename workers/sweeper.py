@@ -1,36 +1,29 @@
 """The outbox sweeper: hands committed, due jobs to RQ, no faster than workers can start them."""
 
+import math
 import secrets
 import time
 from collections import Counter, defaultdict
+from contextlib import suppress
 
 import redis
 import sqlalchemy as sa
 import structlog
 
-from app.database import UNAVAILABLE, hot_connection, run
-from app.services import (
-    bursts,
-    cascade,
-    health,
-    liveness,
-    metrics,
-    outbox,
-    receipts,
-    recovery,
-    run_steps,
-    sign_in,
-    subscriptions,
-    wakeups,
-)
+from app.database import UNAVAILABLE, Lock, hot_connection, run
+from app.ids import new_id
+from app.services import breaker, liveness, outbox, wakeups
+from app.services.liveness import Duty
 from app.settings import Settings
 from workers import queue
+from workers.breakers import Breakers
+from workers.chores import start_chores
 from workers.fairness import Dealer
-from workers.lifetime import Periodic, StopFlag, log_unavailable
+from workers.lifetime import StopFlag, log_unavailable
+from workers.pacing import Pacer
 
 log = structlog.get_logger()
 
-LEADER_LOCK = 0x7265_7374_0001
 POLL_SECONDS = 0.25
 RETRY_SECONDS = 0.5
 # The backlog waits in PostgreSQL, where its order can still be chosen, and not in Redis.
@@ -38,89 +31,89 @@ QUEUED_PER_WORKER = 200
 # How long a token may go unclaimed, with its RQ job gone, before it is issued again.
 LOST_AFTER_SECONDS = 3
 FORGET_WINDOWS_SECONDS = 30
+# PostgreSQL ends the session of a leader that is frozen or cut off for this long, and so its lead.
+SILENT_LEADER_SECONDS = 5
+PROBES_PER_PASS = 100
 
 
 def run_sweeper(settings: Settings) -> None:
-    stop = StopFlag()
-    recovery.note_stuck_at_start()
-    # Each is safe to run in several sweepers at once, so none waits for the leader's lock.
-    chores = [
-        Periodic("recovery", 1, recovery.recover),
-        Periodic("cascades", 0.5, cascade.fire_due),
-        Periodic("receipts", 0.5, receipts.retry_unmatched),
-        Periodic("subscriptions", 0.5, subscriptions.forward_events),
-        Periodic("replay runs", 0.2, run_steps.step_runs),
-        Periodic("bursts", 0.5, bursts.send_updates),
-        Periodic("ingest counts", 10, metrics.fold_ingest_counts),
-        Periodic("tallies", 2, health.fold_tallies),
-        Periodic("expiry", 600, sign_in.purge_expired),
-    ]
-    log.info("sweeper_started")
+    stop, sweeper_id = StopFlag(), new_id("swp")
+    chores = start_chores()
+    log.info("sweeper_started", sweeper=sweeper_id)
     while not stop.raised:
         try:
-            _lead_if_free(settings, stop)
+            liveness.beat(sweeper_id, duty=Duty.STANDBY)
+            _lead_if_free(settings, sweeper_id, stop)
         except UNAVAILABLE as error:
             log_unavailable(error, "sweeper")
         except redis.RedisError as error:
             log.warning("redis_unavailable", task="sweeper", error=str(error))
         if not stop.raised:
             time.sleep(RETRY_SECONDS)
+    with suppress(*UNAVAILABLE):
+        liveness.leave(sweeper_id)
     for chore in chores:
         chore.stop()
 
 
-def _lead_if_free(settings: Settings, stop: StopFlag) -> None:
+def _lead_if_free(settings: Settings, sweeper_id: str, stop: StopFlag) -> None:
     """Sweep if no other sweeper does. The lock lives and dies with the sweeping connection."""
     with hot_connection() as connection:
-        [(leading,)] = run(connection, "SELECT pg_try_advisory_lock(%(key)s)", key=LEADER_LOCK)
+        [(leading,)] = run(connection, f"SELECT pg_try_advisory_lock({Lock.LEADER:d})")
         if leading:
             try:
-                Sweeper(settings, connection).sweep_until(stop)
+                run(connection, f"SET idle_session_timeout = '{SILENT_LEADER_SECONDS}s'")
+                Sweeper(settings, sweeper_id, connection).sweep_until(stop)
             finally:
                 connection.invalidate()
 
 
 class Sweeper:
-    def __init__(self, settings: Settings, connection: sa.Connection) -> None:
+    def __init__(self, settings: Settings, sweeper_id: str, connection: sa.Connection) -> None:
+        self._id = sweeper_id
         self._batch_size = settings.rq_batch_size
         self._longest_send = settings.send_timeout_seconds + 1
         self._connection = connection
         self._queue = queue.open_queue(settings.redis_url, timeout=2)
-        self._dealer = Dealer()
+        self._dealer, self._pacer = Dealer(), Pacer()
+        self._breakers = Breakers(connection, self._dealer.windows)
         self._busy_channels: set[str] = set()
-        self._reissue_at = self._forget_at = 0.0
+        self._reissue_at = self._forget_at = self._probe_at = 0.0
 
     def sweep_until(self, stop: StopFlag) -> None:
         with self._queue.connection as client, client.pubsub() as nudges:
             nudges.subscribe(wakeups.TOPIC)
+            log.info("sweeper_leading", sweeper=self._id)
             while not stop.raised:
                 started = time.monotonic()
                 self._tidy(started)
                 more = self.sweep()
                 # Under load, resting as long as the pass took makes for fewer, fuller batches.
                 time.sleep(min(time.monotonic() - started, POLL_SECONDS))
-                timeout = 0 if more else POLL_SECONDS
+                paced = started + self._pacer.seconds_to_next() - time.monotonic()
+                timeout = 0 if more else min(max(paced, 0.005), POLL_SECONDS)
                 while nudge := nudges.get_message(timeout=timeout):
                     timeout = 0
-                    if nudge["type"] == "message":
-                        self._dealer.windows.learn(wakeups.read_feedback(nudge["data"]))
+                    if nudge["type"] == "message" and nudge["data"]:
+                        feedback = wakeups.read_feedback(nudge["data"])
+                        self._dealer.windows.learn(feedback)
+                        self._breakers.learn(feedback)
 
     def sweep(self) -> bool:
         """One pass. Returns whether another might find more to hand out straight away."""
         fleet = liveness.fleet(self._connection)
         in_flight = outbox.in_flight(self._connection, self._longest_send)
+        self._probe(fleet, in_flight)
         budget = fleet.workers * QUEUED_PER_WORKER - sum(each.queued for each in in_flight)
         # RQ charges by the job. While workers have a queue to get through, wait for a full one.
         budget -= budget % min(self._batch_size, QUEUED_PER_WORKER)
-        if budget <= 0:
-            return False
-        due = outbox.due_lanes(self._connection)
-        quotas = self._dealer.deal(due, in_flight, fleet.capacity, budget)
+        due = outbox.due_lanes(self._connection) if budget > 0 else []
+        allowances = self._pacer.allowances(due, in_flight, time.monotonic())
+        quotas = self._dealer.deal(due, in_flight, fleet.capacity, budget, allowances)
         if not quotas:
             return False
 
-        prefix = f"{secrets.token_hex(8)}-"
-        handed = outbox.hand_out(self._connection, quotas, prefix, self._batch_size)
+        handed = outbox.hand_out(self._connection, quotas, _new_prefix(), self._batch_size)
         batches = defaultdict(list)
         for job in handed:
             batches[job.token].append(job.delivery_id)
@@ -128,8 +121,19 @@ class Sweeper:
 
         by_channel = Counter(job.channel_id for job in handed)
         self._dealer.note_handed(by_channel, in_flight)
+        self._pacer.spend(by_channel)
         self._busy_channels.update(by_channel)
         return 0 < len(handed) < quotas.total() == budget
+
+    def _probe(self, fleet: liveness.Fleet, in_flight: list[outbox.InFlight]) -> None:
+        """One at a time for each channel, and in all no more than a quarter of the capacity."""
+        if self._breakers.open and (now := time.monotonic()) >= self._probe_at:
+            self._probe_at = now + POLL_SECONDS / 2
+            busy = self._breakers.open.intersection(each.channel_id for each in in_flight)
+            room = min(math.ceil(fleet.capacity / 4) - len(busy), PROBES_PER_PASS)
+            if room > 0:
+                probes = breaker.hand_out_probes(self._connection, _new_prefix(), busy, room)
+                queue.enqueue(self._queue, probes)
 
     def _tidy(self, now: float) -> None:
         if now >= self._reissue_at:
@@ -137,7 +141,14 @@ class Sweeper:
             queued = self._queue.get_job_ids()
             if lost := outbox.take_back(self._connection, LOST_AFTER_SECONDS, queued):
                 log.warning("jobs_reissued", count=lost)
+            self._breakers.refresh()
+            liveness.beat(self._id, duty=Duty.SWEEPER)
         if now >= self._forget_at:
             self._forget_at = now + FORGET_WINDOWS_SECONDS
             self._dealer.windows.forget_idle(self._busy_channels)
+            self._pacer.forget_idle(now)
             self._busy_channels.clear()
+
+
+def _new_prefix() -> str:
+    return f"{secrets.token_hex(8)}-"

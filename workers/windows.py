@@ -26,14 +26,15 @@ class Window:
         return self.failures_in_a_row >= FAILING_AFTER
 
     def learn(self, feedback: Feedback) -> None:
-        self.failures_in_a_row += feedback.unanswered
-        if feedback.answered:
+        answered = feedback.sent + feedback.other
+        self.failures_in_a_row += len(feedback.failures)
+        if answered:
             self.failures_in_a_row = 0
         if feedback.overloaded:
             self.size = max(self.size // 2, SMALLEST_WINDOW)
             self.filled = False
         elif self.filled:
-            self.size += min(feedback.answered, self.size)
+            self.size += min(answered, self.size)
 
 
 class Windows(dict[str, Window]):

@@ -1,10 +1,9 @@
 """Probes for load balancers, orchestrators and Prometheus."""
 
-from flask import Blueprint, Response, g
+from flask import Blueprint, Response, request
 
-from app.blueprints.api.wire import authenticate
 from app.database import run_alone
-from app.services import metrics
+from app.services import exposition, keys
 
 blueprint = Blueprint("probes", __name__)
 
@@ -23,5 +22,6 @@ def ready() -> dict[str, str]:
 
 @blueprint.get("/metrics")
 def read_metrics() -> Response:
-    authenticate()
-    return Response(metrics.exposition(g.actor), content_type=metrics.CONTENT_TYPE)
+    token = keys.bearer_token(request.headers.get("Authorization", ""))
+    actor = exposition.scraper(token) or keys.authenticate(token, None)[0]
+    return Response(exposition.exposition(actor), content_type=exposition.CONTENT_TYPE)

@@ -42,6 +42,8 @@ class Outgoing(msgspec.Struct, gc=False):
     generation: int = 0
     # A body that the provider may have accepted already. It is sent again byte for byte.
     pinned_body: bytes | None = None
+    # For logs.
+    tenant_id: str | None = None
     receipt_url: str | None = None
 
     @property

@@ -34,8 +34,15 @@ class Outcome(msgspec.Struct, gc=False):
     maybe_accepted: bool = False
     # Whether the recipient asked for no more messages. Then no fallback is sent either.
     opted_out: bool = False
+    # What the try itself failed with, where it was made final so that no text is sent twice.
+    underlying_cause: Cause | None = None
+
+    @property
+    def transient_cause(self) -> Cause | None:
+        """Set if the channel may be at fault, and not the message."""
+        return self.cause if self.verdict is Verdict.RETRY else self.underlying_cause
 
     @property
     def overloaded(self) -> bool:
         """Whether the receiver showed that it wants fewer requests at once."""
-        return self.cause is Cause.TIMEOUT or self.status_code in (429, 502, 503, 504)
+        return self.transient_cause is Cause.TIMEOUT or self.status_code in (429, 502, 503, 504)

@@ -2,7 +2,7 @@
 
 from flask import Flask
 
-from app.cli import accounts, export, recover, replay
+from app.cli import accounts, export, recover, replay, system
 
 
 def register(app: Flask) -> None:
@@ -13,5 +13,7 @@ def register(app: Flask) -> None:
         replay.replay,
         export.export,
         recover.recover,
+        system.doctor,
+        system.secret_key,
     ):
         app.cli.add_command(command)

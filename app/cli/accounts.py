@@ -1,14 +1,15 @@
-"""Commands that create tenants, users and keys."""
+"""Commands that manage tenants, users and keys."""
 
 import sys
 
 import click
 
 from app.cli.common import json_option, print_json, uses_database
+from app.database import db
 from app.models import Role
-from app.services import keys, tenants, users
+from app.services import keys, tenant_removal, tenants, users
 from app.services.actors import cli_actor
-from app.validation import convert
+from app.validation import Label, convert
 
 tenant = click.Group("tenant", help="Manage tenants.")
 user = click.Group("user", help="Manage the people who sign in.")
@@ -37,6 +38,20 @@ def create_tenant(name: str, rate_limit: int, as_json: bool) -> None:
     print_json({"id": created.id, "name": created.name, "api_key": token})
     if not as_json:
         click.echo("Keep the API key: it cannot be shown again.", err=True)
+
+
+@tenant.command("delete")
+@click.argument("name")
+@click.option("--yes", is_flag=True, help="Do not ask first.")
+@uses_database
+def delete_tenant(name: str, yes: bool) -> None:
+    """Delete a tenant, by name or id, with all of its data."""
+    found = tenants.find_tenant(cli_actor(), convert(name, Label, within="name"))
+    db.session.commit()  # No transaction stays open while someone thinks it over.
+    if not yes:
+        click.confirm(f"Delete {found.name} and all of its data, for good?", abort=True, err=True)
+    deleted = tenant_removal.delete_tenant(cli_actor(), found.id)
+    click.echo(f"Deleted {deleted}. The sweeper is removing its data.")
 
 
 @user.command("create")

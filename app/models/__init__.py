@@ -15,7 +15,8 @@ from app.models.bursts import Burst, ingest_counts
 from app.models.channels import Channel, Route
 from app.models.deliveries import Attempt, Delivery, Job, Lane, Status, StoredReceipt, Submission
 from app.models.messages import IdempotencyKey, Message
-from app.models.records import AuditEntry, Counter, Event
+from app.models.outages import Outage
+from app.models.records import AuditEntry, Counter, Event, SealingKey, send_counts
 from app.models.runs import ReplayRun, RunChannel, RunItem, RunState, Stage
 from app.models.tallies import Tally, tally_changes
 from app.models.workers import Worker
@@ -37,12 +38,14 @@ __all__ = [
     "Link",
     "LoginTries",
     "Message",
+    "Outage",
     "ReplayRun",
     "Role",
     "Route",
     "RunChannel",
     "RunItem",
     "RunState",
+    "SealingKey",
     "Source",
     "Stage",
     "Status",
@@ -53,5 +56,6 @@ __all__ = [
     "User",
     "Worker",
     "ingest_counts",
+    "send_counts",
     "tally_changes",
 ]

@@ -39,6 +39,8 @@ class Tenant(Base):
     # The types of event that its channels name in their topics.
     subscribed_events: Mapped[list[str]] = mapped_column(ARRAY(sa.Text), server_default="{}")
     created_at: Mapped[Now]
+    # A deleted tenant is suspended and hidden, until housekeeping has removed all of its rows.
+    deleted_at: Mapped[datetime | None]
 
 
 class User(Base):

@@ -9,6 +9,7 @@ from sqlalchemy.orm import Mapped, mapped_column, relationship
 from app.database import Base
 from app.models.accounts import Tenant
 from app.models.columns import Key, Now, Off, belongs_to, id_column, partial_index
+from app.models.outages import Outage
 
 
 class Channel(Base):
@@ -39,6 +40,10 @@ class Channel(Base):
     topics: Mapped[list[str]] = mapped_column(ARRAY(sa.Text))
     retry_schedule: Mapped[list[float]] = mapped_column(ARRAY(sa.Double))
     max_in_flight: Mapped[int]
+    # Requests a second, across all workers.
+    send_rate: Mapped[float | None]
+    circuit_breaker: Mapped[bool] = mapped_column(server_default=sa.true())
+    replay_after_outage: Mapped[Off]
     fallback_channel_id: Mapped[Key | None]
     # Empty if only a dead letter triggers the fallback.
     fallback_after_seconds: Mapped[float | None]
@@ -56,6 +61,11 @@ class Channel(Base):
     deleted_at: Mapped[datetime | None]
 
     tenant: Mapped[Tenant] = relationship(lazy="joined", innerjoin=True)
+    outage: Mapped[Outage | None] = relationship(
+        primaryjoin=lambda: (Outage.channel_id == Channel.id) & Outage.ended_at.is_(None),
+        lazy="joined",
+        viewonly=True,
+    )
 
 
 class Route(Base):

@@ -51,10 +51,15 @@ class Delivery(Base):
             "deliveries_to_cascade", "fallback_due_at", where="fallback_due_at IS NOT NULL"
         ),
         partial_index(
-            "deliveries_oldest_pending",
-            "tenant_id",
+            "deliveries_longest_waiting",
+            "channel_id",
             sa.text("coalesce(retried_at, created_at)"),
             where="status = 'pending'",
+        ),
+        partial_index(
+            "deliveries_to_expire",
+            "expires_at",
+            where="status = 'pending' AND expires_at IS NOT NULL",
         ),
         partial_index("deliveries_sending", "updated_at", "id", where="status = 'sending'"),
         partial_index(
@@ -71,9 +76,11 @@ class Delivery(Base):
     status: Mapped[Key] = mapped_column(server_default=Status.PENDING.value)
     cause: Mapped[Key | None]
     last_error: Mapped[str | None]
-    # Tries since the last replay, and how many of them failed through our own fault.
+    # Tries since the last replay. Those that failed through our own fault, or as a breaker's
+    # probes, do not use up the retry schedule.
     attempts: Mapped[Zero]
     faults: Mapped[Zero]
+    probes: Mapped[Zero]
     retry_count: Mapped[Zero]
     retried_by: Mapped[str | None]
     retried_at: Mapped[datetime | None]
@@ -153,6 +160,7 @@ class Attempt(Base):
     started_at: Mapped[Now]
     # Whether it was the resubmit after a crash.
     recovery: Mapped[Off]
+    probe: Mapped[Off]
     outcome: Mapped[str | None]
     cause: Mapped[str | None]
     error: Mapped[str | None]

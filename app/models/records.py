@@ -7,7 +7,7 @@ from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.orm import Mapped, mapped_column
 
 from app.database import Base
-from app.models.columns import Key, Now, Off, id_column, partial_index
+from app.models.columns import BYTEWISE, Key, Now, Off, id_column, partial_index
 
 
 class Event(Base):
@@ -22,6 +22,7 @@ class Event(Base):
             unique=True,
         ),
         partial_index("events_corrected", "delivery_id", where="type = 'delivery.corrected'"),
+        partial_index("events_of_channels", "channel_id", "id", where="channel_id IS NOT NULL"),
         partial_index("events_to_forward", "id", where="to_forward"),
         sa.Index("events_by_tenant", "tenant_id", "id"),
     )
@@ -29,10 +30,12 @@ class Event(Base):
     id: Mapped[str] = id_column("evt")
     tenant_id: Mapped[Key]
     type: Mapped[Key]
-    delivery_id: Mapped[Key]
-    retry_count: Mapped[int]
+    # An event is about a delivery or about a channel.
+    channel_id: Mapped[Key | None]
+    delivery_id: Mapped[Key | None]
+    retry_count: Mapped[int | None]
     correlation_id: Mapped[Key | None]
-    # What the delivery became.
+    # What the delivery or channel became.
     status: Mapped[str]
     cause: Mapped[str | None]
     # A channel subscribes to it, and it has yet to be made a message.
@@ -68,3 +71,22 @@ class Counter(Base):
 
     name: Mapped[str] = mapped_column(primary_key=True)
     value: Mapped[int] = mapped_column(sa.BigInteger)
+
+
+# Appended to by the statements that record and replay, and folded by housekeeping. `what` is a
+# delivery's new status, with a dead letter's cause as `detail`; or `replayed`; or `attempt`, with
+# its bucket of durations.
+send_counts = sa.Table(
+    "send_counts",
+    Base.metadata,
+    *(sa.Column(name, BYTEWISE, nullable=False) for name in ("tenant_id", "what", "detail")),
+    *(sa.Column(name, sa.BigInteger, nullable=False) for name in ("count", "milliseconds")),
+)
+
+
+class SealingKey(Base):
+    """A SECRET_KEY that secrets in this database may be encrypted with, by its fingerprint."""
+
+    __tablename__ = "sealing_keys"
+
+    id: Mapped[str] = mapped_column(primary_key=True)

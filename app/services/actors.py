@@ -69,6 +69,9 @@ class Actor:
         return sa.true() if self.tenant_id is None else tenant_column == self.tenant_id
 
 
+BREAKER = Actor("system", "breaker", "The circuit breaker", _READ_ONLY | {Permission.REPLAY})
+
+
 def user_actor(user: User) -> Actor:
     kind = "staff" if user.tenant_id is None else "user"
     return Actor(kind, user.id, user.name, ROLE_PERMISSIONS[Role(user.role)], user.tenant_id)

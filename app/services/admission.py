@@ -14,10 +14,10 @@ from typing import Any
 import msgspec
 import redis
 
-from app.database import run_alone
 from app.errors import Overloaded, RateLimited
 from app.ids import new_id
 from app.redis_client import optional_redis
+from app.services import health
 from app.services.incoming import NewMessage
 from app.services.keys import Sender
 from app.settings import current_settings
@@ -57,15 +57,6 @@ for i = 3, #KEYS do redis.call('SET', KEYS[i], bursts[i - 2], 'EX', ARGV[4]) end
 return {0, bursts}
 """
 _SCRIPT_HASH = hashlib.sha1(_SCRIPT.encode(), usedforsecurity=False).hexdigest()
-
-_BACKLOG = """
-SELECT coalesce(sum(count), 0) FROM (
-    SELECT count FROM tallies WHERE tenant_id = %(tenant)s AND state IN ('waiting', 'retrying')
-    UNION ALL
-    SELECT count FROM tally_changes
-    WHERE tenant_id = %(tenant)s AND state IN ('waiting', 'retrying')
-) both_tables
-"""
 
 
 class Limited(RateLimited):
@@ -150,4 +141,4 @@ def _check_backlog(tenant_id: str) -> None:
 
 @lru_cache(maxsize=1024)
 def _backlog(tenant_id: str, _period: int) -> int:
-    return int(run_alone(_BACKLOG, tenant=tenant_id)[0][0])
+    return health.backlog_of(tenant_id)

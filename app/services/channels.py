@@ -13,15 +13,16 @@ from app.database import database_now, db
 from app.errors import Forbidden, Invalid, NotFound
 from app.ids import is_id
 from app.models import Channel
-from app.services import audit, cascade, channel_config, outbox, routing, vault
+from app.services import audit, breaker, cascade, channel_config, outbox, routing, vault
 from app.services.actors import Actor, Permission, get_owned
 from app.services.changes import assign, unique
 from app.services.incoming import Severity
 from app.services.paging import Page, Paging, paginate
 from app.services.retries import DEFAULT_FALLBACK_SECONDS, DEFAULT_SCHEDULE
-from app.validation import Input, Label, Name, given_fields
+from app.validation import Input, Label, Name, convert, given_fields
 
 DEFAULT_MAX_IN_FLIGHT = 256
+SLOWEST_SEND_RATE = 0.001
 _NAME_TAKEN = "There is already a channel with this name."
 _ROUTED_BY = {"name", "topics", "fallback_only", "min_severity", "send_duplicates"}
 _LIVE = Channel.deleted_at.is_(None)
@@ -29,8 +30,7 @@ _LIVE = Channel.deleted_at.is_(None)
 Topics = Annotated[list[Label], Meta(max_length=100)]
 RetrySchedule = Annotated[list[Annotated[float, Meta(ge=0, le=7 * 86400)]], Meta(max_length=50)]
 MaxInFlight = Annotated[int, Meta(ge=1, le=1000)]
-
-
+SendRate = Annotated[float, Meta(ge=0, le=100_000)]
 FallbackDelay = Annotated[float, Meta(ge=0, le=30 * 86400)]
 
 
@@ -45,6 +45,9 @@ class ChannelChanges(Input):
     locked: bool | UnsetType = UNSET
     retry_schedule: RetrySchedule | UnsetType = UNSET
     max_in_flight: MaxInFlight | UnsetType = UNSET
+    send_rate: SendRate | UnsetType | None = UNSET
+    circuit_breaker: bool | UnsetType = UNSET
+    replay_after_outage: bool | UnsetType = UNSET
     resend_unknown: bool | UnsetType = UNSET
     fallback_channel_id: Label | UnsetType | None = UNSET
     fallback_after_seconds: FallbackDelay | UnsetType | None = UNSET
@@ -62,7 +65,7 @@ class NewChannel(ChannelChanges, kw_only=True):
 
 def create_channel(actor: Actor, new: NewChannel) -> Channel:
     actor.require(Permission.MANAGE_CHANNELS)
-    fields = given_fields(new)
+    fields = _fields(new)
     if fields.get("locked"):
         actor.require(Permission.MANAGE_TENANTS)
     config = fields.pop("config")
@@ -89,7 +92,7 @@ def create_channel(actor: Actor, new: NewChannel) -> Channel:
 
 def update_channel(actor: Actor, channel_id: str, changes: ChannelChanges) -> tuple[Channel, bool]:
     """Also returns whether the change may have mended the channel."""
-    channel, fields = channel_to_change(actor, channel_id), given_fields(changes)
+    channel, fields = channel_to_change(actor, channel_id), _fields(changes)
     kind = ADAPTERS[channel.adapter].kind
     if fields.pop("kind", kind) != kind:
         raise Invalid("kind: A channel's kind cannot change. Create a new channel.", field="kind")
@@ -103,7 +106,10 @@ def update_channel(actor: Actor, channel_id: str, changes: ChannelChanges) -> tu
         routing.publish_route(channel)
     if config or changed.keys() & {"fallback_channel_id", "fallback_after_seconds"}:
         cascade.check_fallback(channel)
+    if not (channel.circuit_breaker and channel.active):
+        breaker.close_breakers(db.session.connection(), [channel.id])
     if changed or config:
+        breaker.probe_now(db.session.connection(), channel.id)
         details = changed | ({"changed": config} if config else {})
         audit.add(actor, "update", "channel", channel.id, channel.tenant_id, **details)
     db.session.commit()
@@ -118,6 +124,7 @@ def delete_channel(actor: Actor, channel_id: str) -> None:
     """Its deliveries stay, and those that were pending become dead letters."""
     channel = channel_to_change(actor, channel_id)
     channel.deleted_at, channel.active, channel.sealed = database_now(), False, ""
+    breaker.close_breakers(db.session.connection(), [channel.id])
     db.session.execute(
         sa.update(Channel)
         .where(Channel.tenant_id == channel.tenant_id, Channel.fallback_channel_id == channel.id)
@@ -168,6 +175,7 @@ def deactivate_gone(channel_id: str, sealed: str) -> None:
     if channel:
         system = Actor("system", "worker", "Restante", frozenset())
         audit.add(system, "deactivate", "channel", channel.id, channel.tenant_id, cause="gone")
+        breaker.close_breakers(db.session.connection(), [channel.id])
     db.session.commit()
     if channel:
         outbox.make_channel_due(channel_id)
@@ -227,3 +235,12 @@ def channel_to_change(actor: Actor, channel_id: str, *, lock: bool = True) -> Ch
     if not may_change(actor, channel):
         raise Forbidden("Staff have locked this channel against changes.", code="channel_locked")
     return channel
+
+
+def _fields(changes: ChannelChanges) -> dict[str, Any]:
+    fields = given_fields(changes)
+    if rate := fields.get("send_rate"):
+        convert(rate, Annotated[float, Meta(ge=SLOWEST_SEND_RATE)], within="send_rate")
+    elif "send_rate" in fields:  # As with rate limits, 0 means none.
+        fields["send_rate"] = None
+    return fields

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from app.database import db
 from app.errors import NotFound
-from app.models import Attempt, Channel, Delivery, Job, Message, Status
+from app.models import Attempt, Channel, Delivery, Job, Message, Outage, Status
 from app.services import redaction
 from app.services.actors import Actor
 from app.services.filters import DeliveryFilter
@@ -21,11 +21,18 @@ ORDER = (Delivery.updated_at, Delivery.id)
 _FAILED_TRIES = (
     Delivery.attempts - Delivery.faults - (Delivery.status == "sending").cast(sa.Integer)
 )
+# A probe that failed has failed for all that wait behind it.
+OUTAGE_ERROR = (
+    sa.select(Outage.error)
+    .where(Outage.channel_id == Delivery.channel_id, Outage.ended_at.is_(None))
+    .where(Outage.confirmed_at >= Delivery.retried_at)
+    .scalar_subquery()
+)
 # How a delivery has fared since its replay. `retrying` has failed again, but has tries left.
 REPLAY_OUTCOME = sa.case(
     (Delivery.status.in_([Status.SENT.value, Status.DELIVERED.value]), "sent"),
     (Delivery.cause.is_not(None), "failed"),
-    (_FAILED_TRIES > 0, "retrying"),
+    ((_FAILED_TRIES > 0) | OUTAGE_ERROR.is_not(None), "retrying"),
     else_="waiting",
 )
 
@@ -40,10 +47,23 @@ class Listed:
     preview: str
 
     @property
+    def waiting_for(self) -> str | None:
+        """What holds a pending delivery, if it is not just waiting for its turn or its retry."""
+        channel = self.channel
+        if self.delivery.status != Status.PENDING:
+            return None
+        if channel.tenant.suspended:
+            return "tenant_suspended"
+        if channel.active and channel.paused:
+            return "channel_paused"
+        down = channel.active and channel.outage and channel.retry_schedule
+        return "channel_down" if down else None
+
+    @property
     def imminent(self) -> bool:
         """Whether its status is about to change, and so is worth watching."""
         due = self.next_try_at and self.next_try_at < datetime.now(UTC) + timedelta(seconds=10)
-        return self.delivery.status == Status.SENDING or bool(due and not self.channel.paused)
+        return self.delivery.status == Status.SENDING or bool(due and not self.waiting_for)
 
 
 def newest_first(

@@ -8,13 +8,16 @@ import sqlalchemy as sa
 import structlog
 
 from app.database import db
-from app.models import Event
+from app.models import Event, Tenant
 from app.services.actors import Actor, Permission
 from app.services.paging import Page, Paging, paginate
 
 log = structlog.get_logger()
 
-EVENT_TYPES = ("delivery.sent", "delivery.failed", "delivery.corrected")
+EVENT_TYPES = (
+    *("delivery.sent", "delivery.failed", "delivery.corrected"),
+    *("channel.down", "channel.recovered"),
+)
 
 # Sent after the commit, in the process that made it: the event's type, and `event=Happened`.
 delivery_event = blinker.Namespace().signal("delivery-event")
@@ -56,6 +59,16 @@ def _forget_uncommitted(session: sa.orm.Session) -> None:
     session.info.pop("events", None)
 
 
+def add_for_channel(tenant_id: str, channel_id: str, status: str, cause: str | None) -> None:
+    type, tenant = (
+        f"channel.{status}",
+        db.session.get_one(Tenant, tenant_id, populate_existing=True),
+    )
+    event = Event(tenant_id=tenant_id, type=type, channel_id=channel_id, status=status, cause=cause)
+    event.to_forward = type in tenant.subscribed_events
+    db.session.add(event)
+
+
 def of_deliveries(ids: Iterable[str]) -> sa.ColumnElement[bool]:
     # The second half is always true. It lets the planner use the indexes, split this way.
     corrected = Event.type == "delivery.corrected"
@@ -69,6 +82,8 @@ def list_events(
     query = sa.select(Event).where(actor.owns(Event.tenant_id))
     if type:
         query = query.where(Event.type == type)
+    if type and type.startswith("channel."):  # They are rare, and have an index of their own.
+        query = query.where(Event.channel_id.is_not(None))
     if delivery_id:
         query = query.where(of_deliveries([delivery_id]))
     return paginate(query, paging, Event.id)

@@ -8,13 +8,13 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
-from app.causes import Cause
+from app.causes import OUTAGE_CAUSES, Cause
 from app.database import as_array, database_now
 from app.errors import Invalid
 from app.ids import is_id
 from app.models import Delivery, Status
 from app.services import channels, search, tenants
-from app.services.actors import Actor, Permission
+from app.services.actors import BREAKER, Actor, Permission
 from app.times import parse_time
 from app.validation import Label, convert
 
@@ -39,6 +39,9 @@ class DeliveryFilter:
     dismissed_at: datetime | None = None
     # Leaves out what was accepted, replayed or restored later. Tries do not count.
     as_of: datetime | None = None
+    # What failed for the channel's sake since then. Those that the breaker replayed after an
+    # earlier outage are left out, or bad messages would go round for ever.
+    outage_began_at: datetime | None = None
     # For replays: also take those whose recipient may have the message already.
     include_possible_duplicates: bool = False
 
@@ -67,6 +70,13 @@ class DeliveryFilter:
                 Delivery.created_at, Delivery.retried_at, Delivery.triaged_at
             )
             conditions.append(arrived <= self.as_of)
+        if began := self.outage_began_at:
+            by_another = Delivery.retried_by.is_distinct_from(str(BREAKER))
+            conditions += [
+                Delivery.cause.in_(sorted(map(str, OUTAGE_CAUSES))),
+                Delivery.updated_at >= began,
+                by_another | (Delivery.retried_at > began),
+            ]
         if self.search:
             conditions.append(Delivery.id.in_(search.delivery_ids(self.search)))
         if self.ids is not None:

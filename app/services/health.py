@@ -1,15 +1,16 @@
 """The overview's figures, read from the tallies. Each equals the length of a list."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta, tzinfo
 from typing import Any
 
 import sqlalchemy as sa
 
-from app.database import db, run
+from app.database import Lock, db, hot_connection, run, try_lock
 from app.models import ApiKey, Channel, Delivery, Message, Status, Tally, Tenant, tally_changes
+from app.services import breaker
 from app.services.actors import Actor, Permission
 from app.services.channels import channels_by_id
 
@@ -18,7 +19,7 @@ PERIODS = {"24h": (1, 24), "7d": (6, 28), "30d": (24, 30)}
 MAX_CHANNELS = 12
 
 _ALL_FAILED = "all_failed"
-_FOLD_LOCK = 0x7265_7374_0003
+_LIVE = ("waiting", "retrying")
 _FOLD = """
 WITH taken AS (DELETE FROM tally_changes RETURNING *)
 INSERT INTO tallies (state, hour, channel_id, tenant_id, count)
@@ -55,7 +56,7 @@ class FirstSteps:
 
 
 def fold_tallies() -> None:
-    if db.session.scalar(sa.select(sa.func.pg_try_advisory_xact_lock(_FOLD_LOCK))):
+    if try_lock(Lock.TALLIES):
         run(db.session.connection(), _FOLD)
     db.session.commit()
 
@@ -94,7 +95,7 @@ def counts_by_channel(
     rows = _tallies(actor, channel_ids)
     recently_sent = rows.c.state.in_(["sent", "delivered"]) & (rows.c.hour >= sent_since)
     query = sa.select(rows.c.channel_id, rows.c.state, _total(rows)).where(
-        rows.c.state.in_([_ALL_FAILED, "waiting", "retrying"]) | recently_sent
+        rows.c.state.in_([_ALL_FAILED, *_LIVE]) | recently_sent
     )
     counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for channel_id, state, total in db.session.execute(
@@ -116,23 +117,47 @@ def dead_letter_count(actor: Actor) -> int:
     return db.session.scalar(sa.select(_total(rows)).where(rows.c.state == _ALL_FAILED)) or 0
 
 
+def backlog_of(tenant_id: str) -> int:
+    """For ingest, and so outside the session."""
+    rows = _tallies(Actor("system", "ingest", "", frozenset({Permission.READ}), tenant_id), None)
+    with hot_connection() as connection:
+        return connection.scalar(sa.select(_total(rows)).where(rows.c.state.in_(_LIVE))) or 0
+
+
 def worst_first(counts: dict[str, Counter[str]]) -> list[ChannelHealth]:
+    down = breaker.open_channels(db.session.connection())
+
     def trouble(channel_id: str) -> tuple[int, ...]:
         of = counts[channel_id]
-        return of["failed"] + of["retrying"], of["waiting"], of.total()
+        return channel_id in down, of["failed"] + of["retrying"], of["waiting"], of.total()
 
     worst = sorted(counts, key=trouble, reverse=True)[:MAX_CHANNELS]
     channels, errors = channels_by_id(worst), _latest_errors(worst)
     return [ChannelHealth(channels[id], counts[id], errors.get(id)) for id in worst]
 
 
-def longest_waiting_since(actor: Actor) -> datetime | None:
-    """When the oldest pending delivery was accepted or replayed."""
+def longest_waiting_since(counts: Mapping[str, Counter[str]]) -> datetime | None:
+    """When the oldest pending delivery of these channels was accepted or replayed."""
     queued_at = sa.func.coalesce(Delivery.retried_at, Delivery.created_at)
-    pending = (Delivery.status == Status.PENDING.value) & (Delivery.tenant_id == Tenant.id)
+    pending = (Delivery.status == Status.PENDING.value) & (Delivery.channel_id == Channel.id)
     oldest = sa.select(sa.func.min(queued_at)).where(pending).scalar_subquery()
-    query = sa.select(sa.func.min(oldest)).select_from(Tenant).where(actor.owns(Tenant.id))
-    return db.session.scalar(query)
+    with_backlog = Channel.id.in_([id for id, of in counts.items() if of["pending"]])
+    return db.session.scalar(
+        sa.select(sa.func.min(oldest)).select_from(Channel).where(with_backlog)
+    )
+
+
+def totals_by_tenant(actor: Actor) -> defaultdict[str, Counter[str]]:
+    """Each tenant's `backlog` and `dead_letters`."""
+    rows = _tallies(actor, None)
+    name = sa.case((rows.c.state == _ALL_FAILED, "dead_letters"), else_="backlog").label("name")
+    query = sa.select(rows.c.tenant_id, name, _total(rows)).group_by(rows.c.tenant_id, name)
+    totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for tenant_id, what, total in db.session.execute(
+        query.where(rows.c.state.in_([_ALL_FAILED, *_LIVE]))
+    ):
+        totals[tenant_id][what] = total
+    return totals
 
 
 def first_steps(actor: Actor) -> FirstSteps:
@@ -140,7 +165,7 @@ def first_steps(actor: Actor) -> FirstSteps:
         return sa.exists().select_from(model).where(actor.owns(model.tenant_id), *conditions)
 
     query = sa.select(
-        sa.exists().select_from(Tenant),
+        sa.exists().where(Tenant.deleted_at.is_(None)),
         any_of(Channel, Channel.deleted_at.is_(None)),
         any_of(ApiKey, ApiKey.last_used_at.is_not(None)),
         any_of(Message),
@@ -166,13 +191,16 @@ def _tallies(actor: Actor, channel_ids: Collection[str] | None) -> sa.Subquery:
     actor.require(Permission.READ)
     parts = [
         sa.select(table.c.state, table.c.hour, table.c.channel_id, table.c["count"].label("n"))
+        .add_columns(table.c.tenant_id)
         .where(actor.owns(table.c.tenant_id))
         .where(sa.true() if channel_ids is None else table.c.channel_id.in_(channel_ids))
         for table in (Tally.__table__, tally_changes)
     ]
     changes = tally_changes.c
     unfolded = (sa.literal(_ALL_FAILED), changes.hour, changes.channel_id, changes["count"])
-    failed = parts[1].with_only_columns(*unfolded).where(changes.state == "failed")
+    failed = (
+        parts[1].with_only_columns(*unfolded, changes.tenant_id).where(changes.state == "failed")
+    )
     return sa.union_all(*parts, failed).subquery()
 
 

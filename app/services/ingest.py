@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import msgspec
 import psycopg
 import sqlalchemy as sa
+import structlog
 
 from app.database import as_json, db, hot_connection, run, run_alone
 from app.errors import Conflict, Invalid
@@ -16,6 +17,9 @@ from app.services import admission, bursts, wakeups
 from app.services.incoming import NewMessage, check_limits
 from app.services.keys import Sender, suspended
 from app.services.routing import Envelope, router_at
+from app.settings import current_settings
+
+log = structlog.get_logger()
 
 MAX_DELIVERIES_PER_REQUEST = 100_000
 
@@ -117,6 +121,10 @@ def accept(
             return earlier
         raise
     wakeups.wake_sweeper()
+    if current_settings().log_level == "debug":
+        for message, stored in zip(messages, accepted, strict=True):
+            about = {"tenant": sender.tenant_id, "correlation_id": message.correlation_id}
+            log.debug("message_accepted", message=stored.id, **about)
     return accepted
 
 

@@ -1,28 +1,39 @@
-"""Workers' heartbeats, from which the sweeper knows how much it may hand out."""
+"""Heartbeats. They tell the sweeper how much it may hand out, and staff what is running."""
 
+import os
+import socket
+from collections.abc import Sequence
+from enum import StrEnum
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from app.database import run, run_alone
+from app.database import db, run, run_alone
+from app.models import Worker
+from app.services import vault
+from app.settings import current_settings
 
 HEARTBEAT_SECONDS = 2
-_DEAD_AFTER = "interval '10 seconds'"
+_ALIVE = "seen_at > now() - interval '10 seconds'"
 
 _BEAT = f"""
 WITH buried AS (
     DELETE FROM workers WHERE id IN (
-        SELECT id FROM workers WHERE seen_at < now() - {_DEAD_AFTER} AND id <> %(id)s
-        FOR UPDATE SKIP LOCKED
+        SELECT id FROM workers WHERE NOT {_ALIVE} AND id <> %(id)s FOR UPDATE SKIP LOCKED
     )
 )
-INSERT INTO workers (id, capacity) VALUES (%(id)s, %(capacity)s)
-ON CONFLICT (id) DO UPDATE SET seen_at = now()
+INSERT INTO workers (id, role, place, key_id, capacity)
+VALUES (%(id)s, %(role)s, %(place)s, %(key_id)s, %(capacity)s)
+ON CONFLICT (id) DO UPDATE SET seen_at = now(), role = excluded.role
 """
 
-_FLEET = f"""
-SELECT count(*), coalesce(sum(capacity), 0) FROM workers WHERE seen_at > now() - {_DEAD_AFTER}
-"""
+_FLEET = f"SELECT count(*), coalesce(sum(capacity), 0) FROM workers WHERE capacity > 0 AND {_ALIVE}"
+
+
+class Duty(StrEnum):
+    WORKER = "worker"
+    SWEEPER = "sweeper"
+    STANDBY = "standby"
 
 
 class Fleet(NamedTuple):
@@ -30,13 +41,20 @@ class Fleet(NamedTuple):
     capacity: int
 
 
-def beat(worker_id: str, capacity: int) -> None:
-    run_alone(_BEAT, id=worker_id, capacity=capacity)
+def beat(process_id: str, capacity: int = 0, duty: Duty = Duty.WORKER) -> None:
+    place = f"{socket.gethostname()}:{os.getpid()}"
+    key_id = vault.key_id(current_settings().secret_key)
+    run_alone(_BEAT, id=process_id, role=duty.value, place=place, key_id=key_id, capacity=capacity)
 
 
-def leave(worker_id: str) -> None:
-    run_alone("DELETE FROM workers WHERE id = %(id)s", id=worker_id)
+def leave(process_id: str) -> None:
+    run_alone("DELETE FROM workers WHERE id = %(id)s", id=process_id)
 
 
 def fleet(connection: sa.Connection) -> Fleet:
     return Fleet(*run(connection, _FLEET)[0])
+
+
+def processes() -> Sequence[Worker]:
+    query = sa.select(Worker).where(sa.text(_ALIVE)).order_by(Worker.role.desc(), Worker.id)
+    return db.session.scalars(query.execution_options(populate_existing=True)).all()

@@ -13,6 +13,15 @@ CHANNEL_IS_HELD = (
     "(c.paused AND c.active OR (SELECT suspended FROM tenants WHERE id = c.tenant_id))"
 )
 
+# With no retries there is no time to wait, so each delivery still gets its one try.
+BREAKER_APPLIES = "(c.active AND c.circuit_breaker AND c.retry_schedule <> '{}')"
+BREAKER_IS_OPEN = f"""(
+    (SELECT true FROM outages WHERE channel_id = c.id AND ended_at IS NULL) IS NOT NULL
+    AND {BREAKER_APPLIES}
+)"""
+# Marks the dispatch token of a breaker's probes.
+PROBE_PREFIX = "probe-"
+
 _IN_FLIGHT = """
 SELECT channel_id, (SELECT tenant_id FROM channels WHERE id = channel_id),
        count(*), count(*) FILTER (WHERE leased_at IS NULL)
@@ -35,9 +44,10 @@ WITH RECURSIVE heads AS (
         ORDER BY channel_id, lane, due_at LIMIT 1
     ) following
 )
-SELECT c.tenant_id, heads.channel_id, heads.lane, c.max_in_flight
+SELECT c.tenant_id, heads.channel_id, heads.lane, c.max_in_flight, c.send_rate,
+       extract(epoch FROM now() - heads.due_at)::float
 FROM heads, LATERAL (SELECT * FROM channels WHERE id = heads.channel_id OFFSET 0) c
-WHERE heads.due_at <= now() AND NOT {CHANNEL_IS_HELD}
+WHERE heads.due_at <= now() AND NOT {CHANNEL_IS_HELD} AND NOT {BREAKER_IS_OPEN}
 """
 
 # A token names one batch: the pass's prefix, then the batch's number.
@@ -93,6 +103,8 @@ class DueLane(NamedTuple):
     channel_id: str
     lane: int
     max_in_flight: int
+    send_rate: float | None = None
+    overdue_seconds: float = 0
 
 
 class Handed(NamedTuple):

@@ -12,7 +12,7 @@ from app import redis_client
 from app.database import db, outage_reason
 from app.errors import SetupError
 from app.resources import resource_dir
-from app.services import vault
+from app.services import secret_key
 from app.settings import current_settings
 
 
@@ -50,6 +50,13 @@ def check_redis() -> None:
 
 
 def check_database() -> None:
+    check_schema()
+    secret_key.check_secret_key()
+    db.session.commit()
+
+
+def check_schema() -> str:
+    """Returns the database's revision, which is the newest."""
     revision = MigrationContext.configure(db.session.connection()).get_current_revision()
     known = _revisions()
     if revision is not None and revision not in known:
@@ -57,8 +64,7 @@ def check_database() -> None:
     if revision != known[0]:
         command = current_settings().command
         raise SetupError(f"The database is not up to date. Run `{command} db upgrade`.")
-    vault.check_secret_key()
-    db.session.commit()
+    return known[0]
 
 
 @cache

@@ -12,7 +12,7 @@ from app.database import database_now, db
 from app.errors import RateLimited
 from app.ids import new_id
 from app.models import Channel, Delivery, Message, Submission
-from app.services import audit, channels, receipts, sending, vault
+from app.services import audit, breaker, channels, receipts, sending, vault
 from app.services.actors import Actor, Permission
 from app.services.redaction import scrub
 from app.settings import current_settings
@@ -36,13 +36,13 @@ def send_test(actor: Actor, channel_id: str, test: Test) -> Outcome:
     message = Outgoing(
         new_id("dlv"), TEST_TYPE, database_now(), b'{"test":true}', "Test", "A test from Restante."
     )
-    message.recipient = test.to
+    message.recipient, message.tenant_id = test.to, channel.tenant_id
 
     async def send() -> Outcome:
         http = Http(settings)
         try:
             return await sending.try_once(
-                http, settings.secret_key, channel.adapter, channel.sealed, message
+                http, settings.secret_keys, channel.adapter, channel.sealed, message
             )
         finally:
             await http.close()
@@ -52,9 +52,13 @@ def send_test(actor: Actor, channel_id: str, test: Test) -> Outcome:
     try:
         audit.add(actor, "test", "channel", channel.id, channel.tenant_id)
         db.session.commit()
-        return asyncio.run(send())
+        outcome = asyncio.run(send())
     finally:
         _tests.release()
+    if outcome.cause is None:
+        breaker.probe_now(db.session.connection(), channel.id)
+        db.session.commit()
+    return outcome
 
 
 def as_curl(channel: Channel, message: Message, delivery: Delivery) -> str | None:

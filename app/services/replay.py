@@ -12,7 +12,7 @@ from app.causes import Cause
 from app.database import db
 from app.errors import Conflict
 from app.models import Channel, Delivery, Status
-from app.services import audit, transitions, wakeups
+from app.services import audit, breaker, transitions, wakeups
 from app.services.actors import Actor, Permission, get_owned
 from app.services.deliveries import count_up_to, oldest_first
 from app.services.filters import DeliveryFilter
@@ -191,4 +191,5 @@ def _obstacles(where: DeliveryFilter) -> dict[str, sa.ColumnElement[bool]]:
 def _reset(actor: Actor, ids: Sequence[str], reason: str | None) -> list[str]:
     flipped = transitions.reset(db.session.connection(), ids, str(actor))
     audit.add_for_deliveries(actor, "retry", flipped, reason=reason)
+    breaker.probe_for_deliveries(db.session.connection(), flipped)
     return flipped

@@ -16,7 +16,7 @@ from app.models import Channel, Delivery, ReplayRun, RunChannel, RunItem, RunSta
 from app.services import replay, runs
 from app.services.actors import Actor, Permission
 from app.services.channels import channels_by_id
-from app.services.deliveries import REPLAY_OUTCOME
+from app.services.deliveries import OUTAGE_ERROR, REPLAY_OUTCOME
 
 TRIAL_SIZE = 10
 # A channel that has passed its trial is judged again after this many outcomes.
@@ -101,8 +101,9 @@ def _count_outcomes(this: ReplayRun, lanes: Mapping[str, RunChannel]) -> int:
     )
     # If it has been replayed since, it must have failed for this run.
     outcome = sa.case((Delivery.retry_count > due.c.retry_count, "failed"), else_=REPLAY_OUTCOME)
+    error = sa.func.coalesce(Delivery.last_error, OUTAGE_ERROR)
     found = (
-        sa.select(Delivery.channel_id, Delivery.last_error, outcome.label("outcome"))
+        sa.select(Delivery.channel_id, error.label("last_error"), outcome.label("outcome"))
         .where(Delivery.id == due.c.delivery_id)
         .offset(0)
         .lateral()
@@ -120,10 +121,10 @@ def _count_outcomes(this: ReplayRun, lanes: Mapping[str, RunChannel]) -> int:
             lane.recent_sent += count
         else:
             lane.recent_failed += count
-    for channel_id, error in {
+    for channel_id, latest in {
         row.channel_id: row.last_error for row in rows if row.last_error
     }.items():
-        lanes[channel_id].last_error = error
+        lanes[channel_id].last_error = latest
     for statement, again in ((_CHECK_LATER, True), (_DROP_ITEMS, False)):
         if ids := [row.delivery_id for row in rows if (row.outcome == "retrying") == again]:
             run(db.session.connection(), statement, run=this.id, ids=as_array(ids))

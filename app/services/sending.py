@@ -19,13 +19,13 @@ MAX_REPLY_BYTES = 4096
 
 
 async def try_once(
-    http: Http, secret_key: str, adapter_name: str, sealed: str, message: Outgoing
+    http: Http, secret_keys: vault.Keys, adapter_name: str, sealed: str, message: Outgoing
 ) -> Outcome:
     started = time.monotonic()
     try:
         adapter, destination = (
             ADAPTERS[adapter_name],
-            vault.unseal(secret_key, adapter_name, sealed),
+            vault.unseal(secret_keys, adapter_name, sealed),
         )
         outcome = await adapter.send(http, destination, message)
         if outcome.reply:
@@ -35,15 +35,16 @@ async def try_once(
     except Unsendable as error:
         outcome = Outcome(Verdict.FAIL, error.cause, str(error))
     except Exception as error:
-        outcome = fault(error, message.delivery_id)
+        outcome = fault(error, message)
         outcome.maybe_accepted = True
     outcome.duration_ms = round((time.monotonic() - started) * 1000)
     return outcome
 
 
-def fault(error: Exception, delivery_id: str) -> Outcome:
+def fault(error: Exception, message: Outgoing) -> Outcome:
     """Report a bug of ours by type and place. The exception's text could quote a secret."""
     name = type(error).__name__
     place = "".join(traceback.format_tb(error.__traceback__))
-    log.error("internal_error", delivery=delivery_id, error=name, traceback=place)
+    about = {"delivery": message.delivery_id, "correlation_id": message.correlation_id}
+    log.error("internal_error", tenant=message.tenant_id, error=name, traceback=place, **about)
     return Outcome(Verdict.FAULT, Cause.INTERNAL_ERROR, f"Restante failed with {name}")

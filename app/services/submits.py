@@ -1,6 +1,7 @@
 """Before and after a send: what keeps a paid message from going out twice."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import sqlalchemy as sa
 from msgspec.structs import replace
@@ -32,15 +33,15 @@ def prepare(
         except Unsendable as error:
             unsendable.append((claim, Outcome(Verdict.FAIL, error.cause, str(error))))
         except Exception as error:
-            unsendable.append((claim, sending.fault(error, claim.lease.delivery_id)))
+            unsendable.append((claim, sending.fault(error, claim.message)))
     if bodies:
         lost = bodies.keys() - transitions.pin(connection, claims[0].lease.token, bodies)
         ready = [claim for claim in ready if claim.lease.delivery_id not in lost]
     return ready, unsendable
 
 
-async def submit(http: Http, secret_key: str, claim: Claim) -> Outcome:
-    outcome = await sending.try_once(http, secret_key, claim.adapter, claim.sealed, claim.message)
+async def submit(http: Http, secret_keys: vault.Keys, claim: Claim) -> Outcome:
+    outcome = await sending.try_once(http, secret_keys, claim.adapter, claim.sealed, claim.message)
     return _judge(claim, outcome)
 
 
@@ -49,13 +50,14 @@ def _judge(claim: Claim, outcome: Outcome) -> Outcome:
     adapter = ADAPTERS[claim.adapter]
     if not adapter.costs_money or outcome.verdict not in (Verdict.RETRY, Verdict.FAIL):
         return outcome
+    final = partial(replace, outcome, underlying_cause=outcome.transient_cause)
     if outcome.maybe_accepted and not adapter.dedupe_seconds and not claim.resend_unknown:
         problem = f"{outcome.error}; {_UNKNOWN}"
-        return replace(outcome, verdict=Verdict.FAIL, cause=Cause.OUTCOME_UNKNOWN, error=problem)
+        return final(verdict=Verdict.FAIL, cause=Cause.OUTCOME_UNKNOWN, error=problem)
     if claim.lease.stuck_since and adapter.kind == "sms" and _is_hard_error(outcome):
         problem = f"The resubmit after a crash failed: {outcome.error}"
         cause = Cause.RECOVERY_HARD_ERROR
-        return replace(outcome, verdict=Verdict.HARD_ERROR, cause=cause, error=problem)
+        return final(verdict=Verdict.HARD_ERROR, cause=cause, error=problem)
     return outcome
 
 
@@ -70,7 +72,7 @@ def _settle_body(claim: Claim) -> bytes:
     message, settings = claim.message, current_settings()
     if message.pinned_body is None:
         adapter = ADAPTERS[claim.adapter]
-        config = vault.unseal(settings.secret_key, claim.adapter, claim.sealed).config
+        config = vault.unseal(settings.secret_keys, claim.adapter, claim.sealed).config
         if settings.public_url and adapter.takes_receipts(config):
             message.receipt_url = settings.public_url + receipts.path(claim.lease.channel_id)
         message.pinned_body = adapter.body(config, message)

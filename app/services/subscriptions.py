@@ -1,13 +1,15 @@
 """Makes messages of the events that a tenant's channels subscribe to."""
 
-from itertools import groupby
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import msgspec
 import sqlalchemy as sa
 
 from app.database import db
-from app.models import Delivery, Event, Message, Tenant
+from app.models import Channel, Delivery, Event, Message, Tenant
 from app.services import ingest, routing, wakeups
 from app.services.incoming import NewMessage
 from app.services.keys import Sender
@@ -20,17 +22,8 @@ def forward_events() -> None:
     """Each message commits with its event's mark, so it is made exactly once."""
     due = sa.select(Event).where(Event.to_forward).order_by(Event.id).limit(BATCH_SIZE)
     while found := db.session.scalars(due.with_for_update(skip_locked=True)).all():
-        query = (
-            sa.select(Event, Delivery.message_id, Delivery.channel_id, Delivery.type)
-            .join(Delivery, Delivery.id == Event.delivery_id)
-            .join(Message, Message.id == Delivery.message_id)
-            # Otherwise each event would cause the next, for ever.
-            .where(Event.id.in_([event.id for event in found]), Message.source_id != EVENT_SOURCE)
-            .order_by(Event.tenant_id, Event.id)
-        )
-        rows = db.session.execute(query).all()
-        for tenant_id, group in groupby(rows, lambda row: row.Event.tenant_id):
-            _forward(tenant_id, list(group))
+        for tenant_id, pairs in _with_messages(found).items():
+            _forward(tenant_id, pairs)
         done = sa.update(Event).where(Event.id.in_([event.id for event in found]))
         db.session.execute(
             done.values(to_forward=False), execution_options={"synchronize_session": False}
@@ -40,25 +33,60 @@ def forward_events() -> None:
     db.session.commit()
 
 
-def _forward(tenant_id: str, rows: list[Any]) -> None:
+def _with_messages(found: Sequence[Event]) -> dict[str, list[tuple[Event, NewMessage]]]:
+    """By tenant."""
+    query = (
+        sa.select(Delivery.id, Delivery.message_id, Delivery.channel_id, Delivery.type)
+        .join(Message, Message.id == Delivery.message_id)
+        # Otherwise each event would cause the next, for ever.
+        .where(Delivery.id.in_({it.delivery_id for it in found}), Message.source_id != EVENT_SOURCE)
+    )
+    deliveries = {row.id: row for row in db.session.execute(query)}
+    by_tenant = defaultdict(list)
+    for event in found:
+        if event.channel_id:
+            by_tenant[event.tenant_id].append((event, _about_channel(event)))
+        elif delivery := deliveries.get(event.delivery_id):
+            by_tenant[event.tenant_id].append((event, _about_delivery(event, delivery)))
+    return by_tenant
+
+
+def _forward(tenant_id: str, pairs: list[tuple[Event, NewMessage]]) -> None:
     version = db.session.get_one(Tenant, tenant_id, populate_existing=True).routing_version
-    router = routing.router_at(tenant_id, version)
-    subscribers = {type: router.subscribers(type) for type in {row.Event.type for row in rows}}
-    messages = [_message(row, subscribers[row.Event.type]) for row in rows]
-    sender = Sender(tenant_id, 0, EVENT_SOURCE, 0, version, False)
+    subscribers = cache(routing.router_at(tenant_id, version).subscribers)
+    for event, message in pairs:
+        # A channel is not told of its own outage.
+        message.channels = [id for id in subscribers(event.type) if id != event.channel_id]
+    sender, messages = Sender(tenant_id, 0, EVENT_SOURCE, 0, version, False), [m for _, m in pairs]
     ingest.store(db.session.connection(), ingest.Intake(sender, messages, "event"))
 
 
-def _message(row: Any, channels: list[str]) -> NewMessage:
-    event: Event = row.Event
-    names = ("id", "delivery_id", "retry_count", "status", "cause", "created_at")
-    data = {name: getattr(event, name) for name in names}
-    data |= {"message_id": row.message_id, "message_type": row.type, "channel_id": row.channel_id}
+def _about_delivery(event: Event, delivery: Any) -> NewMessage:
+    return _message(
+        event,
+        delivery.type,
+        delivery_id=event.delivery_id,
+        retry_count=event.retry_count,
+        message_id=delivery.message_id,
+        message_type=delivery.type,
+        channel_id=delivery.channel_id,
+    )
+
+
+def _about_channel(event: Event) -> NewMessage:
+    name = db.session.get_one(Channel, event.channel_id).name
+    message = _message(event, f"Channel {name}", channel_id=event.channel_id, channel_name=name)
+    # The same for both, so that whoever is told of an outage is also told of its end.
+    message.severity = "error"
+    return message
+
+
+def _message(event: Event, subject: str, **details: object) -> NewMessage:
+    data = {name: getattr(event, name) for name in ("id", "status", "cause", "created_at")}
     return NewMessage(
         type=event.type,
-        data=msgspec.Raw(msgspec.json.encode(data)),
-        title=f"{row.type}: {event.status}" + (f" ({event.cause})" if event.cause else ""),
+        data=msgspec.Raw(msgspec.json.encode(data | details)),
+        title=f"{subject}: {event.status}" + (f" ({event.cause})" if event.cause else ""),
         severity="error" if event.cause else "info",
-        channels=channels,
         correlation_id=event.correlation_id,
     )

@@ -17,6 +17,7 @@ from app.validation import Input, Label, Name, RateLimit, given_fields
 
 DEFAULT_RATE_LIMIT = 1000
 _NAME_TAKEN = "There is already a tenant with this name."
+_LIVE = Tenant.deleted_at.is_(None)
 
 
 class NewTenant(Input):
@@ -65,7 +66,7 @@ def update_tenant(actor: Actor, tenant_id: str, changes: TenantChanges) -> Tenan
 
 def list_tenants(actor: Actor, paging: Paging, search: str | None = None) -> Page[Tenant]:
     actor.require(Permission.READ)
-    query = sa.select(Tenant).where(actor.owns(Tenant.id))
+    query = sa.select(Tenant).where(actor.owns(Tenant.id), _LIVE)
     if search:
         named = Tenant.name.icontains(search, autoescape=True)
         query = query.where(named | (Tenant.external_id == search) | (Tenant.id == search))
@@ -84,7 +85,7 @@ def find_tenant(actor: Actor, name_or_id: str) -> Tenant:
     named = sa.func.lower(Tenant.name) == sa.func.lower(name_or_id)
     tenant = db.session.scalar(
         sa.select(Tenant)
-        .where(actor.owns(Tenant.id), (Tenant.id == name_or_id) | named)
+        .where(actor.owns(Tenant.id), _LIVE, (Tenant.id == name_or_id) | named)
         .order_by(Tenant.id != name_or_id)
     )
     if tenant is None:

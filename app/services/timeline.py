@@ -37,7 +37,7 @@ def timeline(message: Message, rows: Sequence[Listed]) -> list[Moment]:
         *(Moment(it.started_at, "attempt", by_id[it.delivery_id], it) for it in attempts),
         *(Moment(it.created_at, "action", by_id.get(it.resource_id), it) for it in actions),
         *(Moment(it.received_at, "receipt", by_id[str(it.delivery_id)], it) for it in receipts),
-        *(Moment(it.created_at, "event", by_id[it.delivery_id], it) for it in told),
+        *(Moment(it.created_at, "event", by_id[str(it.delivery_id)], it) for it in told),
         *(
             Moment(it.delivery.created_at, "fell_back", it)
             for it in rows

@@ -8,6 +8,9 @@ from app.models import Lane
 from app.services.outbox import CHANNEL_IS_HELD
 from app.services.retries import DEFAULT_FALLBACK_SECONDS
 
+# The upper bounds of the histogram of attempts.
+DURATION_BUCKETS_MS = (10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10_000, 30_000)
+
 # Whether the provider may have the message, and would not drop it if it came again.
 RESUBMIT_IS_UNSAFE = """(deliveries.doubt_since IS NOT NULL AND deliveries.doubt_since <= (
     SELECT greatest(now() - make_interval(secs => c.dedupe_seconds), c.moved_at)
@@ -58,7 +61,7 @@ END"""
 
 # In the order of Lease's fields.
 _LEASE = """d.id, d.tenant_id, d.channel_id, d.attempts, d.faults, m.correlation_id, d.retry_count,
-    d.doubt_since IS NOT NULL, d.may_repeat, d.stuck_since"""
+    d.doubt_since IS NOT NULL, d.may_repeat, d.stuck_since, d.probes"""
 _MESSAGE = "LATERAL (SELECT * FROM messages WHERE id = d.message_id OFFSET 0) m"
 _SUBSCRIBED = "(SELECT {} = ANY(subscribed_events) FROM tenants WHERE id = tenant_id)"
 
@@ -91,13 +94,15 @@ WITH leased AS (
     WHERE id = ANY(ARRAY(SELECT delivery_id FROM leased))
     RETURNING *, {_REFUSAL} AS refusal
 ), opened AS (
-    INSERT INTO attempts (delivery_id, retry_count, number, recovery)
-    SELECT id, retry_count, attempts, stuck_since IS NOT NULL FROM started WHERE refusal IS NULL
+    INSERT INTO attempts (delivery_id, retry_count, number, recovery, probe)
+    SELECT id, retry_count, attempts, stuck_since IS NOT NULL, %(probe)s::bool
+    FROM started WHERE refusal IS NULL
 )
 SELECT {_LEASE}, c.retry_schedule, d.refusal, c.adapter, c.sealed, c.resend_unknown,
        d.id, m.type, m.created_at, m.data, m.title, m.body, m.severity, m.recipient,
        m.correlation_id, m.dedupe_key, m.dedupe_count, m.expires_at, d.generation,
-       (SELECT body FROM submissions WHERE delivery_id = d.id AND d.doubt_since IS NOT NULL)
+       (SELECT body FROM submissions WHERE delivery_id = d.id AND d.doubt_since IS NOT NULL),
+       d.tenant_id
 FROM started d, LATERAL (SELECT * FROM channels WHERE id = d.channel_id OFFSET 0) c, {_MESSAGE}
 """
 
@@ -151,17 +156,17 @@ WITH finished AS (
 ), changed AS (
     UPDATE deliveries
     SET (
-        status, cause, last_error, faults, provider_message_id, sent_at, updated_at,
+        status, cause, last_error, faults, probes, provider_message_id, sent_at, updated_at,
         doubt_since, may_repeat, stuck_since, fallback_settled, fallback_due_at
     ) = (
         SELECT r.status, CASE WHEN r.status = 'failed' THEN r.cause END, r.error, r.faults,
-               coalesce(r.provider_id, provider_message_id),
+               coalesce(r.probes, 0), coalesce(r.provider_id, provider_message_id),
                CASE WHEN r.status = 'sent' THEN now() END, now(),
                doubt.since, r.may_repeat IS TRUE, r.stuck_since,
                fallback_settled OR r.ends_cascade IS TRUE,
                {_fallback_due("r.status", "doubt.since", "r.ends_cascade")}
         FROM jsonb_to_record(%(results)s::jsonb -> deliveries.id) AS r(
-            status text, cause text, error text, faults int, provider_id text,
+            status text, cause text, error text, faults int, probes int, provider_id text,
             in_doubt bool, may_repeat bool, stuck_since timestamptz, ends_cascade bool
         ), LATERAL (SELECT CASE WHEN r.in_doubt THEN doubt_since END AS since) doubt
     )
@@ -175,6 +180,14 @@ WITH finished AS (
             AS r(verdict text, cause text, error text, status_code int, duration_ms int, reply text)
     )
     WHERE delivery_id = ANY(ARRAY(SELECT id FROM changed)) AND outcome IS NULL
+    RETURNING duration_ms
+), counted AS (
+    INSERT INTO send_counts
+    SELECT tenant_id, status, coalesce(cause, ''), count(*), 0 FROM changed GROUP BY 1, 2, 3
+    UNION ALL
+    SELECT '', 'attempt', bucket::text, count(*), sum(duration_ms)
+    FROM closed, width_bucket(duration_ms - 1, ARRAY{list(DURATION_BUCKETS_MS)}) bucket
+    WHERE duration_ms IS NOT NULL GROUP BY bucket
 ), reported AS (
     INSERT INTO events (
         id, tenant_id, type, delivery_id, retry_count, correlation_id, status, cause, to_forward
@@ -205,6 +218,10 @@ WITH before AS (
         fallback_due_at = {_FALLBACK_AFTER_RECEIPT}
     WHERE id = %(id)s
     RETURNING *
+), counted AS (
+    INSERT INTO send_counts
+    SELECT tenant_id, CASE WHEN was_failed THEN 'sent' ELSE 'failed' END, coalesce(cause, ''), 1, 0
+    FROM changed, before WHERE was_failed <> (cause IS NOT NULL)
 )
 INSERT INTO events (
     id, tenant_id, type, delivery_id, retry_count, correlation_id, status, cause, to_forward
@@ -220,14 +237,16 @@ RETURNING id, tenant_id, type, delivery_id, retry_count, correlation_id, status,
 RESET = f"""
 WITH reset AS (
     UPDATE deliveries
-    SET status = 'pending', attempts = 0, faults = 0, cause = NULL, last_error = NULL,
+    SET status = 'pending', attempts = 0, faults = 0, probes = 0, cause = NULL, last_error = NULL,
         sent_at = NULL, provider_message_id = NULL, retry_count = retry_count + 1,
         retried_by = %(actor)s, retried_at = now(), updated_at = now(),
         expires_at = CASE WHEN expires_at > now() THEN expires_at END,
         generation = generation + (doubt_since IS NULL)::int, may_repeat = {RESUBMIT_IS_UNSAFE},
         fallback_due_at = NULL
     WHERE id = ANY(%(ids)s::text[]) AND status = 'failed'
-    RETURNING id, channel_id
+    RETURNING id, tenant_id, channel_id
+), counted AS (
+    INSERT INTO send_counts SELECT tenant_id, 'replayed', '', count(*), 0 FROM reset GROUP BY 1
 )
 INSERT INTO jobs (delivery_id, channel_id, lane) SELECT id, channel_id, {Lane.REPLAY:d} FROM reset
 RETURNING delivery_id

@@ -3,7 +3,7 @@
     pending -> sending       claim, which turns a dispatch token into a lease
     sending -> pending       record, when another try is owed
     sending -> sent|failed   record, with the terminal event
-    pending -> sent|failed   take_over and record, for a receipt or a cancellation
+    pending -> sent|failed   take_over and record, for a receipt; or give_up
     sent|failed -> another   correct, for a later receipt
     failed  -> pending       reset, for a replay
     failed <-> dismissed     set_dismissed
@@ -28,6 +28,7 @@ from app.ids import new_id
 from app.models import Status
 from app.services import transition_sql as sql
 from app.services.events import Happened
+from app.services.outbox import PROBE_PREFIX
 from app.services.retries import FAULT_LIMITS, next_delay
 
 
@@ -46,7 +47,15 @@ class Lease(msgspec.Struct, gc=False):
     in_doubt: bool
     may_repeat: bool
     stuck_since: datetime | None
+    probes: int
     retry_schedule: Sequence[float] = ()
+    # Whether this try is a circuit breaker's probe.
+    is_probe: bool = False
+
+    @property
+    def scheduled_tries(self) -> int:
+        """Those that use up the retry schedule, with the one under way."""
+        return self.attempts - self.faults - self.probes
 
 
 class Claim(msgspec.Struct, gc=False):
@@ -73,6 +82,7 @@ class _Result(msgspec.Struct, omit_defaults=True, gc=False):
     status: Status
     verdict: Verdict
     faults: int
+    probes: int = 0
     delay: float | None = None
     cause: Cause | None = None
     error: str | None = None
@@ -91,16 +101,19 @@ class _Result(msgspec.Struct, omit_defaults=True, gc=False):
 def claim(connection: sa.Connection, token: str, ids: Sequence[str]) -> list[Claim]:
     """Consume a dispatch token. A repeated or stale one claims nothing."""
     lease_token, claimed_at = secrets.token_hex(8), time.monotonic()
-    rows = run(connection, sql.CLAIM, token=token, lease=lease_token, ids=as_array(ids))
+    probe = token.startswith(PROBE_PREFIX)
+    rows = run(
+        connection, sql.CLAIM, token=token, lease=lease_token, ids=as_array(ids), probe=probe
+    )
     return [
         Claim(
-            Lease(lease_token, *row[:11]),
+            Lease(lease_token, *row[:12], is_probe=probe),  # type: ignore[misc]
             claimed_at,
-            row[11] and Cause(row[11]),
-            row[12],
+            row[12] and Cause(row[12]),
             row[13],
             row[14],
-            Outgoing(*row[15:]),
+            row[15],
+            Outgoing(*row[16:]),
         )
         for row in rows
     ]
@@ -144,6 +157,15 @@ def record(
     }
 
 
+def give_up(
+    connection: sa.Connection, ids: Sequence[str], cause: Cause, error: str
+) -> list[Happened]:
+    """Make dead letters of pending deliveries whose jobs the caller has locked."""
+    outcome = Outcome(Verdict.FAIL, cause, error)
+    recorded = record(connection, [(lease, outcome) for lease in take_over(connection, ids)])
+    return [event for event in recorded.values() if event]
+
+
 def correct(
     connection: sa.Connection, delivery_id: str, status: Status, outcome: Outcome
 ) -> list[Happened]:
@@ -177,17 +199,23 @@ def set_dismissed(
 
 
 def _result(lease: Lease, outcome: Outcome) -> _Result:
-    delay, interrupted = None, outcome.verdict is Verdict.INTERRUPTED
+    delay: float | None = None
+    interrupted = outcome.verdict is Verdict.INTERRUPTED
+    failed_probe = lease.is_probe and outcome.verdict is Verdict.RETRY
     if outcome.verdict is Verdict.SENT:
         status = Status.SENT
+    elif failed_probe:
+        status, delay = Status.PENDING, 0.0  # The breaker holds it.
     else:
-        delay = next_delay(outcome, lease.retry_schedule, lease.attempts, lease.faults)
+        tries = lease.attempts - lease.probes
+        delay = next_delay(outcome, lease.retry_schedule, tries, lease.faults)
         status = Status.FAILED if delay is None else Status.PENDING
     return _Result(
         lease=lease.token,
         status=status,
         verdict=outcome.verdict,
         faults=lease.faults + (outcome.verdict in FAULT_LIMITS),
+        probes=lease.probes + failed_probe,
         delay=delay,
         cause=outcome.cause,
         error=outcome.error,

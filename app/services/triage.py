@@ -8,11 +8,10 @@ from functools import partial
 import sqlalchemy as sa
 
 from app.causes import Cause
-from app.channels.outcome import Outcome, Verdict
 from app.database import database_now, db
 from app.errors import Conflict
 from app.models import Delivery, Job, Status
-from app.services import audit, events, outbox, transitions, wakeups
+from app.services import audit, breaker, events, outbox, transitions, wakeups
 from app.services.actors import Actor, Permission, get_owned
 from app.services.deliveries import count_up_to, oldest_first
 from app.services.filters import DeliveryFilter
@@ -39,10 +38,13 @@ class Done:
 
 
 def _cancel(connection: sa.Connection, ids: Sequence[str], _at: datetime) -> None:
-    outcome = Outcome(Verdict.FAIL, Cause.CANCELLED, "Cancelled before it was sent")
-    leases = transitions.take_over(connection, ids)
-    recorded = transitions.record(connection, [(lease, outcome) for lease in leases])
-    events.announce_on_commit(recorded.values())
+    problem = "Cancelled before it was sent"
+    events.announce_on_commit(transitions.give_up(connection, ids, Cause.CANCELLED, problem))
+
+
+def _send_now(connection: sa.Connection, ids: Sequence[str], _at: datetime) -> None:
+    outbox.make_due(connection, ids)
+    breaker.probe_for_deliveries(connection, ids)
 
 
 DISMISS = Action(
@@ -55,12 +57,7 @@ RESTORE = Action(
     partial(transitions.set_dismissed, dismissed=False),
 )
 CANCEL = Action("cancel", "cancelled", Status.PENDING, _cancel)
-SEND_NOW = Action(
-    "send_now",
-    "made due",
-    Status.PENDING,
-    lambda connection, ids, _: outbox.make_due(connection, ids),
-)
+SEND_NOW = Action("send_now", "made due", Status.PENDING, _send_now)
 ACTIONS = {action.name: action for action in (DISMISS, RESTORE, CANCEL, SEND_NOW)}
 
 

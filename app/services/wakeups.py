@@ -7,11 +7,24 @@ from app.redis_client import optional_redis
 TOPIC = "restante:wake"
 
 
-class Feedback(msgspec.Struct, array_like=True):
-    """How a channel's latest sends went, which steers how many it may have in flight."""
+class Failure(msgspec.Struct, array_like=True):
+    """A try that failed in a way that may be the channel's fault."""
 
-    answered: int = 0
-    unanswered: int = 0
+    delivery_id: str
+    first_try: bool
+    probe: bool
+    cause: str
+    error: str
+    retry_after: float | None = None
+
+
+class Feedback(msgspec.Struct, array_like=True):
+    """How a channel's latest tries went, which steers its window and its circuit breaker."""
+
+    sent: int = 0
+    # Those that ended for a reason of their own, and say little about the channel.
+    other: int = 0
+    failures: list[Failure] = []
     overloaded: bool = False
 
 
@@ -21,4 +34,7 @@ def wake_sweeper(feedback: dict[str, Feedback] | None = None) -> None:
 
 
 def read_feedback(payload: bytes) -> dict[str, Feedback]:
-    return msgspec.json.decode(payload, type=dict[str, Feedback]) if payload else {}
+    try:
+        return msgspec.json.decode(payload, type=dict[str, Feedback]) if payload else {}
+    except msgspec.DecodeError:  # Topics are shared by all of a Redis server's databases.
+        return {}

@@ -24,7 +24,9 @@ ROOT = Path(__file__).parents[2]
 
 class Pipeline:
     def __init__(self, environ, log):
-        self._environ, self._log, self._children = environ, log, []
+        # The environment that all of its processes get.
+        self.shared = dict(environ)
+        self._log, self._children = log, []
 
     def spawn(self, *command, **settings):
         """Run `restante COMMAND`. Settings go without their RESTANTE_ prefix."""
@@ -40,7 +42,7 @@ class Pipeline:
 
     def environ(self, **settings):
         given = {f"RESTANTE_{name.upper()}": str(value) for name, value in settings.items()}
-        return {"PATH": os.environ["PATH"], **self._environ, **given}
+        return {"PATH": os.environ["PATH"], **self.shared, **given}
 
     def start(self, workers=1, **settings):
         self.sweeper = self.spawn("sweeper", **settings)
@@ -108,7 +110,7 @@ def work(ids):
 
     async def send(ready):
         http = Http(settings)
-        done = [(each, await submits.submit(http, settings.secret_key, each)) for each in ready]
+        done = [(each, await submits.submit(http, settings.secret_keys, each)) for each in ready]
         await http.close()
         return done
 

@@ -87,6 +87,12 @@ class Receiver(ThreadingHTTPServer):
         answer = self.answers.get(request.path, Answer())
         return answer(request) if callable(answer) else answer
 
+    def go_down(self, path="/ok", status=503):
+        self.answers[path] = Answer(status)
+
+    def come_back(self, path="/ok"):
+        del self.answers[path]
+
     def at(self, path):
         return [request for request in self.requests if request.path == path]
 

@@ -2,9 +2,10 @@
 
 from flask import Blueprint
 
-from app.blueprints.admin import tenants
+from app.blueprints.admin import system, tenants
 from app.blueprints.pages import mount_shared_pages
 
 blueprint = Blueprint("admin", __name__, url_prefix="/admin")
 mount_shared_pages(blueprint)
 blueprint.register_blueprint(tenants.blueprint)
+blueprint.register_blueprint(system.blueprint)

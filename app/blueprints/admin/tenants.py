@@ -1,4 +1,4 @@
-"""Tenants, their limits and their suspension."""
+"""Tenants, their limits, their suspension and their deletion."""
 
 from typing import Any
 
@@ -9,8 +9,9 @@ from wtforms import BooleanField
 from app.blueprints.forms import Form, name_field, rate_limit_field
 from app.blueprints.pages.access import go_to, needs
 from app.blueprints.pages.listing import argument, list_page, paging
+from app.errors import Invalid
 from app.models import Tenant
-from app.services import tenants
+from app.services import tenant_removal, tenants
 from app.services.actors import Permission
 
 blueprint = Blueprint("tenants", __name__, url_prefix="/tenants")
@@ -27,6 +28,10 @@ class TenantForm(NewTenantForm):
         description="Its keys are refused, its people cannot use the portal, and its pending "
         "deliveries wait. Nothing is deleted.",
     )
+
+
+class DeleteForm(Form):
+    name = name_field("Type the tenant's name to confirm.")
 
 
 @blueprint.get("")
@@ -66,6 +71,20 @@ def update(tenant_id: str) -> ResponseReturnValue:
             flash("Saved.")
             return go_to("tenants.show", tenant_id=tenant_id)
     return _tenant_page(tenant, form)
+
+
+@blueprint.route("/<id:tenant_id>/delete", methods=["GET", "POST"])
+@needs(Permission.MANAGE_TENANTS)
+def delete(tenant_id: str) -> ResponseReturnValue:
+    tenant, form = tenants.find_tenant(g.actor, tenant_id), DeleteForm()
+    if form.is_valid_post():
+        with form.showing_refusals():
+            if form.name.data != tenant.name:
+                raise Invalid("That is not this tenant's name.", field="name")
+            name = tenant_removal.delete_tenant(g.actor, tenant_id)
+            flash(f"Deleted {name}. Its data is being removed.")
+            return go_to("tenants.index")
+    return form.page("tenants/delete.html", tenant=tenant)
 
 
 def _tenant_page(tenant: Tenant, form: Form, token: str | None = None) -> tuple[str, int]:

@@ -10,6 +10,7 @@ from msgspec import inspect
 from wtforms import (
     BooleanField,
     Field,
+    FloatField,
     IntegerField,
     PasswordField,
     SelectField,
@@ -31,6 +32,9 @@ from app.services.retries import DEFAULT_FALLBACK_SECONDS, DEFAULT_SCHEDULE
 _PLAIN_FIELDS = (
     "name",
     "max_in_flight",
+    "send_rate",
+    "circuit_breaker",
+    "replay_after_outage",
     "fallback_channel_id",
     "fallback_only",
     "resend_unknown",
@@ -75,6 +79,18 @@ class ChannelForm(Form):
         [InputRequired(), NumberRange(1, 1000)],
         default=channels.DEFAULT_MAX_IN_FLIGHT,
     )
+    send_rate = FloatField(
+        "Send rate",
+        [Optional(), NumberRange(0, 100_000)],
+        description="The most requests a second, such as 20 or 0.5. Leave it empty for no limit.",
+        render_kw={"inputmode": "decimal"},
+    )
+    circuit_breaker = BooleanField(
+        "Hold deliveries while the channel is down",
+        default=True,
+        description="They keep their tries, and go out when a probe succeeds.",
+    )
+    replay_after_outage = BooleanField("Replay an outage's dead letters when it ends")
 
     fallback_channel_id = SelectField(
         "Fallback channel",

@@ -13,7 +13,16 @@ from app.blueprints.pages.listing import argument, list_page, paging, tenant_act
 from app.blueprints.urls import public_url
 from app.channels import ADAPTERS
 from app.models import Channel
-from app.services import channel_config, channels, health, receipts, rehearsal, replay, vault
+from app.services import (
+    channel_config,
+    channels,
+    health,
+    outages,
+    receipts,
+    rehearsal,
+    replay,
+    vault,
+)
 from app.services.actors import Permission
 from app.services.filters import DeliveryFilter
 from app.validation import convert
@@ -147,6 +156,7 @@ def _channel_page(channel: Channel, **context: Any) -> str:
         fallback=channel.fallback_channel_id
         and channels.get_channel(g.actor, channel.fallback_channel_id),
         editable=channels.may_change(g.actor, channel),
+        past_outages=outages.latest_ended(g.actor, channel),
         bars=bars,
         in_period=sum((bar.counts for bar in bars), Counter()),
         totals=counts[channel.id],

@@ -13,7 +13,7 @@ from app.blueprints.pages.access import page_url
 from app.blueprints.urls import public_url
 from app.causes import Cause
 from app.models import Status
-from app.services import channels, health, redaction
+from app.services import channels, health, redaction, system
 from app.services.actors import Permission
 from app.times import iso
 
@@ -40,6 +40,7 @@ def init_app(app: Flask) -> None:
         public_url=public_url,
         may_change=channels.may_change,
         query_string=lambda values, **changes: urlencode(values | changes, doseq=True),
+        stoppages=system.stoppages,
         zip=zip,
         zone=viewer_zone,
     )

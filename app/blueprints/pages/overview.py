@@ -32,7 +32,7 @@ def show() -> str:
         bars=bars,
         in_period=sum((bar.counts for bar in bars), Counter()),
         totals=sum(counts.values(), Counter()),
-        waiting_since=health.longest_waiting_since(actor),
+        waiting_since=health.longest_waiting_since(counts),
         channels=health.worst_first(counts),
         runs=runs.list_runs(actor, Paging(5), unended=True).items,
     )

@@ -1,0 +1,21 @@
+"""The installation's own health."""
+
+from flask import Blueprint, g, render_template
+
+from app.blueprints.pages.access import needs
+from app.services import liveness, system
+from app.services.actors import Permission
+from app.settings import current_settings
+
+blueprint = Blueprint("system", __name__, url_prefix="/system")
+
+
+@blueprint.get("")
+@needs(Permission.READ)
+def show() -> str:
+    return render_template(
+        "system.html",
+        checks=list(system.checks(g.actor)),
+        processes=liveness.processes(),
+        retention_days=current_settings().retention_days,
+    )

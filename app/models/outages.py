@@ -1,0 +1,41 @@
+"""A channel's circuit breaker is open for as long as it has an outage that has not ended."""
+
+from datetime import datetime
+
+import sqlalchemy as sa
+from sqlalchemy.orm import Mapped
+
+from app.database import Base
+from app.models.columns import Key, Now, Off, belongs_to, id_column, partial_index
+
+
+class Outage(Base):
+    __tablename__ = "outages"
+    __table_args__ = (
+        partial_index("outages_open", "channel_id", where="ended_at IS NULL", unique=True),
+        partial_index("outages_to_wrap_up", "id", where="NOT wrapped_up"),
+        sa.Index("outages_by_channel", "channel_id", "id"),
+    )
+
+    id: Mapped[str] = id_column("out")
+    tenant_id: Mapped[Key]
+    channel_id: Mapped[str] = belongs_to("channels")
+    # The first of the failures that opened the breaker, and when they did.
+    began_at: Mapped[datetime]
+    opened_at: Mapped[Now]
+    ended_at: Mapped[datetime | None]
+    # Of the latest failure.
+    cause: Mapped[str]
+    error: Mapped[str]
+
+    probe_at: Mapped[datetime]
+    # When the latest probe was handed out, and its message's type.
+    probed_at: Mapped[datetime | None]
+    probed_type: Mapped[Key | None]
+    # The `probed_at` of the latest probe that failed: the channel was still down then.
+    confirmed_at: Mapped[datetime | None]
+
+    # Whether `channel.down` has been written.
+    announced: Mapped[Off]
+    # Whether all that follows its end has been done.
+    wrapped_up: Mapped[Off]

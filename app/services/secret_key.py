@@ -1,0 +1,80 @@
+"""Checking SECRET_KEY against the database, and moving the database to a new one."""
+
+from typing import Any
+
+import sqlalchemy as sa
+from cryptography.fernet import InvalidToken
+
+from app.database import Lock, db
+from app.errors import Conflict, SetupError
+from app.models import Channel, SealingKey, Source
+from app.services import audit, liveness, vault
+from app.services.actors import Actor, Permission
+from app.settings import current_settings
+
+BATCH_SIZE = 200
+
+_WRONG = (
+    "SECRET_KEY is not the key that this database's secrets are encrypted with. Set it to that "
+    "key or, while rotating, give that key as SECRET_KEY_FALLBACK."
+)
+
+
+def check_secret_key() -> None:
+    """Under a wrong key, every delivery would become a dead letter."""
+    if not _keys_in_use():
+        _adopt_key()
+    if not _keys_in_use() <= set(map(vault.key_id, current_settings().secret_keys)):
+        raise SetupError(_WRONG)
+
+
+def rotate(actor: Actor) -> int:
+    """Encrypt every secret anew under SECRET_KEY, and return how many. It can be run again."""
+    actor.require(Permission.MANAGE_TENANTS)
+    current = vault.key_id(current_settings().secret_key)
+    if behind := [it.place for it in liveness.processes() if it.key_id != current]:
+        raise Conflict(
+            f"These processes run with another SECRET_KEY: {', '.join(behind)}. "
+            "Restart every process with the new key first."
+        )
+    count = _encrypt_anew(Channel.sealed) + _encrypt_anew(Source.sealed_signing_secret)
+    vault.note_key_in_use()
+    db.session.execute(sa.delete(SealingKey).where(SealingKey.id != current))
+    audit.add(actor, "rotate_secret", "secret_key", current, None, secrets=count)
+    db.session.commit()
+    return count
+
+
+def _keys_in_use() -> set[str]:
+    return set(db.session.scalars(sa.select(SealingKey.id)))
+
+
+def _adopt_key() -> None:
+    """The first process decides, if it can read the secrets that there are."""
+    db.session.execute(sa.select(sa.func.pg_advisory_xact_lock(int(Lock.SEALING_KEYS))))
+    if _keys_in_use():
+        return
+    sample = db.session.scalar(sa.select(Channel.sealed).where(Channel.sealed != "").limit(1))
+    try:
+        if sample:
+            vault.decrypt(sample)
+    except InvalidToken:
+        raise SetupError(_WRONG) from None
+    keys = current_settings().secret_keys if sample else [current_settings().secret_key]
+    db.session.add_all(SealingKey(id=id) for id in set(map(vault.key_id, keys)))
+
+
+def _encrypt_anew(column: Any) -> int:
+    model, count, after = column.class_, 0, ""
+    query = sa.select(model).where(column != "").order_by(model.id).limit(BATCH_SIZE)
+    query = query.with_for_update(of=model, key_share=True)
+    while rows := db.session.scalars(query.where(model.id > after)).all():
+        for row in rows:
+            try:
+                setattr(row, column.key, vault.encrypt(vault.decrypt(getattr(row, column.key))))
+            except InvalidToken:
+                problem = f"Neither key opens the secrets of {row.id}. Delete it, then try again."
+                raise SetupError(problem) from None
+        db.session.commit()
+        count, after = count + len(rows), rows[-1].id
+    return count

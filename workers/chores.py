@@ -1,0 +1,36 @@
+"""The sweeper's other work. Each is safe in several sweepers at once, so standbys do it too."""
+
+from app.services import (
+    bursts,
+    cascade,
+    health,
+    metrics,
+    outages,
+    receipts,
+    recovery,
+    retention,
+    run_steps,
+    sign_in,
+    subscriptions,
+    tenant_removal,
+)
+from workers.lifetime import Periodic
+
+
+def start_chores() -> list[Periodic]:
+    recovery.note_stuck_at_start()
+    return [
+        Periodic("recovery", 1, recovery.recover),
+        Periodic("cascades", 0.5, cascade.fire_due),
+        Periodic("receipts", 0.5, receipts.retry_unmatched),
+        Periodic("subscriptions", 0.5, subscriptions.forward_events),
+        Periodic("replay runs", 0.2, run_steps.step_runs),
+        Periodic("bursts", 0.5, bursts.send_updates),
+        Periodic("outages", 0.5, outages.tend),
+        Periodic("expired deliveries", 2, outages.expire_waiting),
+        Periodic("counts", 10, metrics.fold_counts),
+        Periodic("tallies", 2, health.fold_tallies),
+        Periodic("retention", 1, retention.Retention().step),
+        Periodic("deleted tenants", 2, tenant_removal.purge_some),
+        Periodic("expired sign-ins", 600, sign_in.purge_expired),
+    ]

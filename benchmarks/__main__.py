@@ -1,10 +1,43 @@
+from collections.abc import Callable, Iterator
+
 import click
 
+from benchmarks import drain, footprint, ingest, kinds, latency, outage, reading, replay, soak
 from benchmarks.chaos import chaos
-from benchmarks.console import console
-from benchmarks.drain import drain
-from benchmarks.ingest import ingest
+from benchmarks.results import Result, print_table
+from benchmarks.rig import Rig, scratch_rig
 
-click.Group(
-    commands=[drain, ingest, console, chaos], help="Each runs on a scratch PostgreSQL and Redis."
-)(prog_name="./run benchmark")
+Benchmark = Callable[[Rig], Iterator[Result]]
+
+TARGETS = (
+    drain.drain,
+    drain.shapes,
+    ingest.end_to_end,
+    ingest.ingest,
+    replay.replay,
+    reading.reading,
+    latency.latency,
+)
+OTHERS = (kinds.kinds, ingest.streams, footprint.footprint, outage.outage, soak.soak)
+
+
+def as_command(name: str, help: str | None, *benchmarks: Benchmark) -> click.Command:
+    def results(rig: Rig) -> Iterator[Result]:
+        for benchmark in benchmarks:
+            rig.empty(tenants_too=True)
+            yield from benchmark(rig)
+
+    def run() -> None:
+        with scratch_rig() as rig:
+            raise SystemExit(0 if print_table(results(rig)) else 1)
+
+    return click.Command(name, callback=run, help=help)
+
+
+commands = [
+    as_command("targets", "Every benchmark that has a target, in one table.", *TARGETS),
+    *(as_command(it.__name__.replace("_", "-"), it.__doc__, it) for it in (*TARGETS, *OTHERS)),
+    chaos,
+]
+about = "Each runs on a scratch PostgreSQL and Redis, and exits 1 if it misses a target."
+click.Group(commands=commands, help=about)(prog_name="./run benchmark")

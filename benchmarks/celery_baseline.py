@@ -2,7 +2,7 @@
 
 It claims, signs, sends and records on Restante's own tables, with Restante's own request code.
 It is tuned: kept-alive connections, one prepared statement each for claim and record, no ORM,
-no results stored, no gossip. It is spared the outbox: it never touches the jobs table.
+no results stored, no gossip. It is spared the outbox and the counts for metrics.
 """
 
 import os
@@ -56,7 +56,7 @@ SELECT %(event)s, tenant_id, 'delivery.sent', id, retry_count, 'sent' FROM sent
 
 
 @cache
-def _database() -> ConnectionPool:
+def database() -> ConnectionPool:
     options = "-c enable_seqscan=off -c jit=off -c plan_cache_mode=force_generic_plan"
     connect = {"autocommit": True, "prepare_threshold": 0, "options": options}
     return ConnectionPool(settings.database_url, min_size=1, max_size=8, kwargs=connect, open=True)
@@ -72,7 +72,7 @@ def _http() -> requests.Session:
 
 @app.task(name="deliver")
 def deliver(delivery_id: str) -> None:
-    with _database().connection() as connection:
+    with database().connection() as connection:
         adapter, sealed, *fields = connection.execute(_CLAIM, (delivery_id,)).fetchone()
     destination = vault.unseal(settings.secret_keys, adapter, sealed)
     request = ADAPTERS[adapter].request(destination, Outgoing(delivery_id, *fields))
@@ -88,5 +88,5 @@ def deliver(delivery_id: str) -> None:
         "reply": reply.content,
         "ms": round((time.monotonic() - started) * 1000),
     }
-    with _database().connection() as connection:
+    with database().connection() as connection:
         connection.execute(_RECORD, outcome)

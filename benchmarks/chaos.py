@@ -21,8 +21,9 @@ from app.services import tenants
 from app.services.actors import cli_actor
 from app.settings import current_settings
 from benchmarks.chaos_world import World
-from benchmarks.rig import Rig, free_port, running, scratch_rig, wait_for
+from benchmarks.rig import Rig, running, scratch_rig, wait_for
 from workers.local.children import Child
+from workers.web import free_port
 
 BATCH = 100
 # Of every ten batches, seven are webhooks, two go to the gateway and one to Twilio.

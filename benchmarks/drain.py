@@ -1,98 +1,67 @@
-"""Drains a backlog through Restante, and the same work through Celery."""
+"""Draining a backlog: against Celery, and in shapes that nothing was tuned to."""
 
 import statistics
-import timeit
-from collections.abc import Sequence
-
-import click
-from celery import Celery
+from collections.abc import Callable, Iterator
 
 from app import redis_client
-from app.database import hot_connection, run_alone
-from app.services import liveness, recovery
 from app.settings import current_settings
-from benchmarks.rig import Rig, running, scratch_rig, wait_for
+from benchmarks.celery_workers import POOLS, Pool, celery_client, celery_workers
+from benchmarks.results import Ratio, Result
+from benchmarks.rig import Rig
 
-TARGET = 5
-WORKERS = 2
-# Pool, worker commands and concurrency of each, by the receiver's delay. The best one counts.
-CELERY_POOLS = {
-    0: [("prefork", 1, 4), ("prefork", 2, 2), ("gevent", 2, 20)],
-    100: [("gevent", 2, 100), ("gevent", 2, 200), ("threads", 2, 64)],
-}
+COUNT = 50_000
+CELERY_COUNT = 8000
+CHANNELS = 50
 
 
-@click.command()
-@click.option("--count", default=50_000, show_default=True, help="Deliveries in Restante's runs.")
-@click.option("--celery-count", default=8000, show_default=True, help="0 leaves Celery out.")
-@click.option("--channels", default=50, show_default=True)
-@click.option("--size", default=1024, show_default=True, help="Bytes in a payload.")
-@click.option("--runs", default=3, show_default=True, help="Restante's median of these counts.")
-def drain(count: int, celery_count: int, channels: int, size: int, runs: int) -> None:
+def drain(rig: Rig) -> Iterator[Result]:
     """Deliveries a second out of a backlog, against Celery with requests."""
-    ratios = []
-    with scratch_rig() as rig:
-
-        def backlog(delay_ms: int, count: int) -> list[str]:
-            rig.empty()
-            return rig.backlog(rig.tenant("drain", channels, delay_ms), count, channels, size)
-
-        backlog(0, count)
-        passes = timeit.repeat(recovery.recover, number=1, repeat=9)
-        print(f"A recovery pass with nothing stuck: {statistics.median(passes) * 1000:.1f} ms")
-
-        for delay_ms, pools in CELERY_POOLS.items():
-            print(f"\nReceiver answers after {delay_ms} ms; {channels} channels, {size} bytes")
-            rates = [_restante(rig, backlog(delay_ms, count)) for _ in range(runs)]
-            ours, each_run = statistics.median(rates), ", ".join(f"{rate:,.0f}" for rate in rates)
-            print(f"  {f'Restante, {WORKERS} workers':<28}{ours:>8,.0f}/s  (median of {each_run})")
-            best = 0.0
-            for pool in pools if celery_count else ():
-                best = max(best, rate := _celery(rig, backlog(delay_ms, celery_count), *pool))
-                print(f"  {'Celery, {} {} x {}'.format(*pool):<28}{rate:>8,.0f}/s")
-            if best:
-                ratios.append(ours / best)
-                print(f"  {'Ratio to the best':<28}{ratios[-1]:>8.1f}x  (target {TARGET}x)")
-    if min(ratios, default=TARGET) < TARGET:
-        raise SystemExit(1)
+    for delay, pools in POOLS.items():
+        key, ours, theirs = rig.tenant(f"after {delay}", CHANNELS, delay), [], {}
+        for pool in pools:  # In turns, so that a slow minute of the machine's costs both.
+            ours.append(drained(rig, lambda key=key: rig.backlog(key, COUNT, CHANNELS)))
+            theirs[pool] = _celery(rig, key, pool)
+        best, work = max(theirs, key=theirs.get), f"Drain, receiver at {delay} ms"
+        yield Ratio(work, statistics.median(ours), f"Celery, {best}", theirs[best], "/s", 8)
 
 
-def _restante(rig: Rig, ids: Sequence[str]) -> float:
-    def workers_are_up() -> bool:
-        with hot_connection() as connection:
-            return liveness.fleet(connection).workers == WORKERS
+def shapes(rig: Rig) -> Iterator[Result]:
+    """The drain with 1 and 5,000 channels, small and large payloads, and uneven tenants."""
+    keys = {count: rig.tenant(f"with {count}", count) for count in (1, CHANNELS, 5000)}
+    small = [rig.tenant(f"small {n}", 2) for n in range(200)]
 
-    with running(*(rig.part("worker") for _ in range(WORKERS))):
-        wait_for(workers_are_up)
-        with running(rig.part("sweeper")):
-            return _rate(rig, len(ids))
+    def of(channels: int, count: int = COUNT, size: int = 1024) -> float:
+        return drained(rig, lambda: rig.backlog(keys[channels], count, channels, size))
+
+    def uneven() -> list[str]:
+        huge = rig.backlog(keys[CHANNELS], COUNT - 20 * len(small), CHANNELS)
+        return huge + [id for key in small for id in rig.backlog(key, 20, 2)]
+
+    before, measured = of(CHANNELS), {
+        "Drain, one channel": (of(1), 0.5),
+        "Drain, 5,000 channels": (of(5000), 0.5),
+        "Drain, a huge tenant among 200 small ones": (drained(rig, uneven), None),
+        "Drain, 200 B payloads": (of(CHANNELS, size=200), None),
+        "Drain, 200 KB payloads": (of(CHANNELS, 4000, 200_000), None),
+    }
+    usual = (before + of(CHANNELS)) / 2
+    for work, (rate, target) in measured.items():
+        yield Ratio(work, rate, "50 channels, 1 KB", usual, "/s", target)
 
 
-def _celery(rig: Rig, ids: Sequence[str], pool: str, commands: int, concurrency: int) -> float:
-    url = current_settings().redis_url
-    redis = redis_client.connect(url, timeout=10)
-    redis.flushall()
-    with Celery(broker=url.replace("unix://", "redis+socket://")) as celery:
-        for id in ids:
+def drained(rig: Rig, make_backlog: Callable[[], list[str]]) -> float:
+    rig.empty()
+    count = len(make_backlog())
+    with rig.delivering():
+        return rig.sent_a_second(count)
+
+
+def _celery(rig: Rig, key: str, pool: Pool) -> float:
+    rig.empty()
+    with celery_client() as celery:
+        for id in rig.backlog(key, CELERY_COUNT, CHANNELS):
             celery.send_task("deliver", (id,), queue="staged")
-        worker = (
-            f"-m celery -A benchmarks.celery_baseline worker -P {pool} -c {concurrency} -l ERROR "
-            "--without-gossip --without-mingle --without-heartbeat -n"
-        ).split()
-        with running(*(rig.child(*worker, f"worker{n}@benchmark") for n in range(commands))):
-            # Like Restante's, its workers are up and its backlog is whole when the clock starts.
-            wait_for(lambda: len(celery.control.ping()) == commands)
-            redis.rename("staged", "celery")
-            return _rate(rig, len(ids))
-
-
-def _rate(rig: Rig, count: int) -> float:
-    """From the first request at the receiver until the last outcome is recorded."""
-    live = "SELECT FROM deliveries WHERE status = '{}' ORDER BY updated_at DESC LIMIT 1"
-    wait_for(lambda: not any(run_alone(live.format(status)) for status in ("pending", "sending")))
-    [(sent, last)] = run_alone(
-        "SELECT count(*), max(sent_at) FROM deliveries WHERE status = 'sent'"
-    )
-    seen = rig.report()
-    assert sent == seen["requests"] == seen["distinct"] == count, (sent, seen)
-    return count / (last.timestamp() - seen["first"])
+    # Like Restante's, its workers are up and its backlog is whole when the clock starts.
+    with celery_workers(rig, pool):
+        redis_client.connect(current_settings().redis_url, timeout=10).rename("staged", "celery")
+        return rig.sent_a_second(CELERY_COUNT)

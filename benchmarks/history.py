@@ -1,9 +1,9 @@
 """A large history, written straight into the tables: sending a million would take too long."""
 
 from app.database import db, run, run_alone
-from app.services import health
+from app.services import health, keys
 
-# Row n's ids end in n. One in five is a dead letter, half of those on the first channel.
+# Row n's ids end in n. Every tenth is on the first channel.
 _FILL = """
 WITH made AS (
     SELECT n, 'msg_' || lpad(to_hex(n), 24, '0') AS message_id,
@@ -11,7 +11,8 @@ WITH made AS (
            (%(channels)s::text[])[
                CASE WHEN n %% 10 = 0 THEN 1 ELSE 1 + n / 10 %% cardinality(%(channels)s::text[]) END
            ] AS channel_id,
-           CASE WHEN n %% 5 = 0 THEN (ARRAY['http_5xx', 'timeout', 'dns'])[1 + n %% 3] END AS cause,
+           CASE WHEN n %% %(failed_one_in)s = 0
+                THEN (ARRAY['http_5xx', 'timeout', 'dns'])[1 + n %% 3] END AS cause,
            'event.' || n %% 47 AS type,
            now() - interval '20 days' * (1 - (n - %(first)s)::float / %(count)s) AS at
     FROM generate_series(%(first)s::int, %(first)s + %(count)s - 1) n
@@ -36,11 +37,14 @@ FROM made
 """
 
 
-def fill(tenant_id: str, channel_ids: list[str], first: int, count: int) -> None:
+def fill(api_key: str, first: int, count: int, failed_one_in: int = 5) -> None:
     """Twenty days of deliveries, numbered from `first`."""
+    tenant_id = keys.authenticate(api_key, None)[0].tenant_id
+    of_tenant = "SELECT id FROM channels WHERE tenant_id = %(id)s ORDER BY id"
+    channel_ids = [row.id for row in run_alone(of_tenant, id=tenant_id)]
     data = b'{"order":{"id":1,"note":"%s"}}' % (b"lorem ipsum " * 15)
     values = {"tenant": tenant_id, "channels": channel_ids, "first": first, "count": count}
-    run(db.session.connection(), _FILL, data=data, **values)
+    run(db.session.connection(), _FILL, data=data, failed_one_in=failed_one_in, **values)
     db.session.commit()
     health.fold_tallies()
     run_alone("VACUUM ANALYZE")

@@ -1,44 +1,85 @@
-"""Accepting messages through the real web server, singly and in batches."""
+"""Accepting messages, through each way in."""
 
-import asyncio
+import shutil
+import statistics
 import time
+from collections.abc import Iterator
 
-import aiohttp
-import click
 import uvloop
 
-from benchmarks.rig import free_port, payload, running, scratch_rig, wait_for
+from benchmarks import load
+from benchmarks.celery_workers import POOLS, celery_workers
+from benchmarks.results import Ratio, Result
+from benchmarks.rig import Rig, running, wait_for
 from workers import web
+from workers.gateway.loadgen import Load, generate
+from workers.local.children import Child
+
+BASELINES = "benchmarks.flask_baselines:app"
+SECONDS = 4
 
 
-@click.command()
-@click.option("--seconds", default=8, show_default=True, help="For each measurement.")
-@click.option("--size", default=1024, show_default=True, help="Bytes in a payload.")
-def ingest(seconds: int, size: int) -> None:
-    """Messages accepted a second, one to a call and 500 to a call. Nothing is delivered."""
-    url = web.local_url("127.0.0.1", port := free_port())
-    message = b'{"type":"event.0","data":%s}' % bytes(payload(size))
-    batch = b'{"messages":[%s]}' % b",".join([message] * 500)
-    with scratch_rig() as rig, running(rig.part("web", f"--port={port}")):
-        key = rig.tenant("ingest", channel_count=50)
-        wait_for(lambda: web.answers(url))
-        singly = uvloop.run(_calls_a_second(f"{url}/api/v1/messages", key, message, 16, seconds))
-        calls = uvloop.run(_calls_a_second(f"{url}/api/v1/messages/batch", key, batch, 4, seconds))
-    print(f"One to a call, 16 connections: {singly:>8,.0f}/s")
-    print(f"500 to a call, 4 connections:  {calls * 500:>8,.0f}/s  ({calls * 500 / singly:.1f}x)")
+def ingest(rig: Rig) -> Iterator[Result]:
+    """Messages accepted a second, singly and 500 to a call. Nothing is delivered."""
+    key, many = rig.tenant("ingest", 50), rig.tenant("many", 5000)
+
+    def rate(url: str, bodies: list[bytes], connections: int = 16, key: str = key) -> float:
+        rig.empty()
+        load.post_all(url, key, load.for_seconds(0.5, bodies), connections)
+        return load.post_all(url, key, load.for_seconds(SECONDS, bodies), connections)
+
+    with rig.web() as api, rig.web(BASELINES) as baseline:
+        turns = [[rate(f"{it}/messages", load.messages()) for it in (api, baseline)] for _ in "abc"]
+        singly, bare = map(statistics.median, zip(*turns, strict=True))
+        yield Ratio("Single-message ingest", singly, "A bare Flask route", bare, "/s", 0.7)
+        batched = 500 * rate(f"{api}/messages/batch", [load.batch()], 4)
+        yield Ratio("Batch ingest, 500 a call", batched, "Single messages", singly, "/s", 8)
+        spread = rate(f"{api}/messages", load.messages(5000), key=many)
+        yield Ratio("Single-message ingest, 5,000 channels", spread, "50 channels", singly, "/s")
+        large = load.messages(size=200_000)
+        ours, theirs = (rate(f"{it}/messages", large) for it in (api, baseline))
+        yield Ratio("Single-message ingest, 200 KB", ours, "A bare Flask route", theirs, "/s")
 
 
-async def _calls_a_second(url: str, key: str, body: bytes, connections: int, seconds: int) -> float:
-    async def keep_calling() -> int:
-        calls = 0
-        while time.monotonic() - started < seconds:
-            async with session.post(url, data=body) as reply:
-                assert reply.status == 202, await reply.text()
-                await reply.read()
-            calls += 1
-        return calls
+def end_to_end(rig: Rig) -> Iterator[Result]:
+    """From the first batch call to the last recorded arrival, against Flask with Celery."""
+    key, ours, theirs = rig.tenant("end to end", 50), [], {}
 
-    async with aiohttp.ClientSession(headers={"Authorization": f"Bearer {key}"}) as session:
-        started = time.monotonic()
-        calls = await asyncio.gather(*(keep_calling() for _ in range(connections)))
-        return sum(calls) / (time.monotonic() - started)
+    def rate(api: str, count: int) -> float:
+        started = time.time()
+        load.post_all(f"{api}/messages/batch", key, [load.batch()] * (count // 500), 2)
+        return rig.sent_a_second(count, started)
+
+    for pool in POOLS[0]:
+        rig.empty()
+        with rig.web() as api, rig.delivering():
+            ours.append(rate(api, 40_000))
+        rig.empty()
+        with rig.web(BASELINES) as api, celery_workers(rig, pool):
+            theirs[pool] = rate(api, 6000)
+    best, work = max(theirs, key=theirs.get), "Batch ingest to arrival"
+    yield Ratio(work, statistics.median(ours), f"Flask and Celery, {best}", theirs[best], "/s", 6)
+
+
+def streams(rig: Rig) -> Iterator[Result]:
+    """WebSocket and MQTT against HTTP, each with 16 senders that wait for every answer."""
+    key, port, broker_port = rig.tenant("streams", 1), web.free_port(), web.free_port()
+    mosquitto = shutil.which("mosquitto") or "/usr/sbin/mosquitto"
+    broker = Child("mosquitto", [mosquitto, "-p", str(broker_port)], log=rig.home / "broker.log")
+    urls = {"ws": f"ws://127.0.0.1:{port}", "mqtt": f"mqtt://127.0.0.1:{broker_port}"}
+    settings = {"RESTANTE_MQTT_URL": urls["mqtt"], "RESTANTE_MQTT_KEYS": f"load/#={key}"}
+
+    def rate(transport: str, url: str) -> float:
+        rig.empty()
+        done = uvloop.run(generate(Load(transport, url, key, "load", 1e9, 5000, 16, None, "event.0")))
+        assert done["accepted"] == 5000, done
+        return done["accepted"] / done["seconds"]
+
+    with rig.web() as api:
+        http = rate("http", api.removesuffix("/api/v1"))
+    with running(broker):
+        wait_for(lambda: web.listens(broker_port))
+        with running(rig.part("gateway", f"--port={port}", **settings)):
+            wait_for(lambda: web.listens(port))
+            for transport, name in (("ws", "WebSocket"), ("mqtt", "MQTT")):
+                yield Ratio(f"Ingest by {name}", rate(transport, urls[transport]), "HTTP", http, "/s")

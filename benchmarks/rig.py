@@ -1,29 +1,38 @@
 """A scratch installation with default settings and fsync on, for one benchmark run."""
 
 import os
-import socket
+import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import flask_migrate
 import msgspec
 import requests
 
+from app import redis_client
 from app.database import db, disconnect, run_alone
 from app.factory import create_app
 from app.services import channels, ingest, keys, tenants
 from app.services.actors import cli_actor
 from app.services.incoming import NewMessage
 from app.settings import current_settings
+from tests.support import waiting
+from workers import web
+from workers.web import free_port
 from workers.local.children import Child, stop_all
 from workers.local.servers import private_servers
 
 ROOT = Path(__file__).parent.parent
+
+
+WORKERS = 2
+_ACCOUNTS = {"tenants", "sources", "api_keys", "channels", "routes", "users", "links"}
 
 
 @dataclass
@@ -31,6 +40,7 @@ class Rig:
     home: Path
     environ: dict[str, str]
     receiver: str
+    smtp_port: int
     # PostgreSQL and Redis.
     servers: Sequence[Child]
 
@@ -42,24 +52,51 @@ class Rig:
     def part(self, *arguments: str, **environ: str) -> Child:
         return self.child(str(ROOT / "wsgi.py"), *arguments, **environ)
 
-    def tenant(self, name: str, channel_count: int, delay_ms: int = 0) -> str:
+    def command(self, *arguments: str) -> None:
+        """Run a command to its end, and drop what it prints."""
+        command = [sys.executable, ROOT / "wsgi.py", *arguments]
+        subprocess.run(command, env=self.environ, stdout=subprocess.DEVNULL, check=True)
+
+    @contextmanager
+    def web(self, target: str | None = None) -> Iterator[str]:
+        """Restante's web server or, with its settings, a baseline's. Yields the API's URL."""
+        url = web.local_url("127.0.0.1", port := free_port())
+        baseline = f"from workers import web; web.serve_app({target!r}, '127.0.0.1', {port}, 2)"
+        with running(self.child("-c", baseline) if target else self.part("web", f"--port={port}")):
+            wait_for(lambda: web.answers(url))
+            yield f"{url}/api/v1"
+
+    @contextmanager
+    def delivering(self) -> Iterator[list[Child]]:
+        """The workers and then the sweeper, as many as `up` runs."""
+        workers, sweeper = [self.part("worker") for _ in range(WORKERS)], self.part("sweeper")
+        with running(*workers):
+            wait_for(lambda: len(run_alone("SELECT FROM workers")) == WORKERS)
+            with running(sweeper):
+                wait_for(lambda: run_alone("SELECT FROM workers WHERE role = 'sweeper'"))
+                yield [*workers, sweeper]
+
+    def tenant(self, name: str, channel_count: int, way: object = 0, **options: Any) -> str:
         """A tenant whose channel N takes the type `event.N`. Returns its API key."""
         _, api_key = tenants.create_tenant(cli_actor(), tenants.NewTenant(name=name, rate_limit=0))
-        actor, _ = keys.authenticate(api_key, None)
         for n in range(channel_count):
-            config = {"url": f"{self.receiver}/{delay_ms}/{n}"}
-            new = channels.NewChannel(name=f"channel {n}", config=config, topics=[f"event.{n}"])
-            channels.create_channel(actor, new)
+            self.channel(api_key, n, {"url": f"{self.receiver}/{way}/{n}"}, **options)
         return api_key
 
-    def backlog(self, api_key: str, count: int, channel_count: int, size: int = 1024) -> list[str]:
+    def channel(self, api_key: str, n: int, config: dict, **options: Any) -> None:
+        new = {"name": f"channel {n}", "config": config, "topics": [f"event.{n}"], **options}
+        channels.create_channel(keys.authenticate(api_key, None)[0], channels.NewChannel(**new))
+
+    def backlog(
+        self, api_key: str, count: int, channel_count: int, size: int = 1024, **fields: Any
+    ) -> list[str]:
         """Accept messages through the product's own ingest. Returns their deliveries' ids."""
         _, sender = keys.authenticate(api_key, None)
-        ids = []
-        for start in range(0, count, 1000):
+        ids, step = [], min(1000, 10_000_000 // size)
+        for start in range(0, count, step):
             batch = [
-                NewMessage(type=f"event.{n % channel_count}", data=payload(size))
-                for n in range(start, min(start + 1000, count))
+                NewMessage(type=f"event.{n % channel_count}", data=payload(size), **fields)
+                for n in range(start, min(start + step, count))
             ]
             ids += [accepted.deliveries[0].id for accepted in ingest.accept(sender, batch)]
         return ids
@@ -67,28 +104,35 @@ class Rig:
     def report(self) -> dict:
         return requests.get(f"{self.receiver}/report", timeout=30).json()
 
-    def empty(self) -> None:
+    def sent_a_second(self, count: int, since: float | None = None) -> float:
+        """Until the last outcome is recorded; by default, from the receiver's first request."""
+        live = "SELECT FROM deliveries WHERE status = '{}' ORDER BY updated_at DESC LIMIT 1"
+        wait_for(lambda: not any(run_alone(live.format(it)) for it in ("pending", "sending", "pending")))
+        [(sent, last)] = run_alone(
+            "SELECT count(*), max(sent_at) FROM deliveries WHERE status = 'sent'"
+        )
+        seen = self.report()
+        assert sent == seen["requests"] == seen["distinct"] == count, (sent, seen)
+        return count / (last.timestamp() - (since or seen["first"]))
+
+    def empty(self, tenants_too: bool = False) -> None:
         """Start the next measurement from the same state as the last."""
         db.session.remove()
-        run_alone(f"TRUNCATE {', '.join(db.metadata.tables)}")
+        tables = db.metadata.tables.keys() - (set() if tenants_too else _ACCOUNTS)
+        run_alone(f"TRUNCATE {', '.join(tables)}")
         run_alone("CHECKPOINT")
+        redis_client.connect(current_settings().redis_url, timeout=10).flushall()
+        with suppress(requests.ConnectionError):  # It may still be starting.
+            self.report()
 
 
 def payload(size: int) -> msgspec.Raw:
     return msgspec.Raw(b'{"text":"%s"}' % os.urandom(size // 2 - 6).hex().encode())
 
 
-def wait_for(condition: Callable[[], object], seconds: float = 600) -> None:
-    deadline = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() > deadline:
-            raise TimeoutError("The benchmark is stuck.")
-        time.sleep(0.25)
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+def wait_for(condition: Callable[[], object]) -> None:
+    """Seldom enough that looking costs the work nothing."""
+    waiting.wait_for(condition, every=0.25, patience=900)
 
 
 @contextmanager
@@ -111,13 +155,13 @@ def scratch_rig() -> Iterator[Rig]:
             "RESTANTE_ALLOWED_NETWORKS": "127.0.0.1",
         }
         with create_app(environ).app_context(), private_servers(current_settings()) as servers:
-            port = free_port()
-            rig = Rig(Path(home), environ, f"http://127.0.0.1:{port}", servers)
+            port, smtp_port = free_port(), free_port()
+            rig = Rig(Path(home), environ, f"http://127.0.0.1:{port}", smtp_port, servers)
             flask_migrate.upgrade()
             [(version,)] = run_alone("SHOW server_version")
-            print(f"{os.cpu_count()} cores, Python {sys.version.split()[0]}, PostgreSQL {version}")
+            print(f"{os.cpu_count()} cores, Python {sys.version.split()[0]}, PostgreSQL {version}\n")
             try:
-                with running(rig.child("-m", "benchmarks.receiver", str(port))):
+                with running(rig.child("-m", "benchmarks.receiver", str(port), str(smtp_port))):
                     yield rig
             finally:
                 disconnect()

@@ -55,7 +55,7 @@ def test_an_extension_is_loaded_into_the_workers(acme, receiver, pipeline, tmp_p
         "@delivery_event.connect_via('delivery.sent')\n"
         "def shout(type, event): print('SHOUT', event.delivery_id, flush=True)\n"
     )
-    monkeypatch.setitem(pipeline._environ, "PYTHONPATH", str(tmp_path))
+    monkeypatch.setitem(pipeline.shared, "PYTHONPATH", str(tmp_path))
     acme.channel(receiver.url())
     pipeline.start(extensions="shout")
     id = acme.send()

@@ -1,0 +1,45 @@
+"""What Restante costs while it does nothing, and how soon a command starts."""
+
+import time
+from collections.abc import Iterable, Iterator
+
+import psutil
+
+from benchmarks import load
+from benchmarks.results import Figure, Result, milliseconds
+from benchmarks.rig import Rig, running, wait_for
+from workers import web
+from workers.local.children import Child
+
+IDLE_SECONDS = 20
+
+
+def footprint(rig: Rig) -> Iterator[Result]:
+    """Idle CPU, memory for each process, and the start-up time of a command."""
+    yield Figure("`replay --help`", milliseconds(lambda: rig.command("replay", "--help"), 9), "ms")
+    key, url = rig.tenant("idle", 50), web.local_url("127.0.0.1", port := web.free_port())
+    with running(server := rig.part("web", f"--port={port}")), rig.delivering() as parts:
+        wait_for(lambda: web.answers(url))
+        load.post_all(f"{url}/api/v1/messages/batch", key, [load.batch()] * 20, 2)
+        rig.sent_a_second(10_000)
+        time.sleep(15)  # For the vacuuming that follows.
+        for name, children in (("Restante", [server, *parts]), ("PostgreSQL and Redis", rig.servers)):
+            before = _cpu_seconds(children)
+            time.sleep(IDLE_SECONDS)
+            share = (_cpu_seconds(children) - before) / IDLE_SECONDS
+            yield Figure(f"Idle CPU, {name}", 100 * share, "% of a core")
+        for name, child in (("a web process", server), ("a worker", parts[0]), ("the sweeper", parts[-1])):
+            yield Figure(f"Memory, {name}", max(map(megabytes, family([child]))), "MB")
+
+
+def family(children: Iterable[Child]) -> list[psutil.Process]:
+    parents = [psutil.Process(child.process.pid) for child in children]
+    return [each for parent in parents for each in (parent, *parent.children(recursive=True))]
+
+
+def megabytes(process: psutil.Process) -> float:
+    return process.memory_info().rss / 1e6
+
+
+def _cpu_seconds(children: Iterable[Child]) -> float:
+    return sum(sum(process.cpu_times()[:4]) for process in family(children))

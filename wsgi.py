@@ -1,30 +1,47 @@
 """The entry point for WSGI servers (`wsgi:app`), `flask` and `restante`."""
 
+import os
 import sys
+from functools import cache
 
+import click
+from flask import Flask
 from flask.cli import FlaskGroup
 
 from app.errors import SetupError
 from app.factory import create_app
+from app.version import VERSION
 from workers.commands import register_commands
 
-try:
-    app = create_app()
-except SetupError as error:
-    sys.exit(f"Error: {error}")
-register_commands(app)
+
+@cache
+def _build_app() -> Flask:
+    try:
+        app = create_app()
+    except SetupError as error:
+        sys.exit(f"Error: {error}")
+    register_commands(app)
+    return app
+
+
+def __getattr__(name: str) -> Flask:
+    """`app` is built on first use, so that `--version` needs no settings and writes nothing."""
+    if name != "app":
+        raise AttributeError(name)
+    return _build_app()
 
 
 def main() -> None:
     commands = FlaskGroup(
         help="Restante delivers webhooks and notifications, and never loses one.",
-        create_app=lambda: app,
+        create_app=_build_app,
         add_default_commands=False,
         add_version_option=False,
         load_dotenv=False,
     )
     commands.params.clear()  # Flask's own options, such as --app, mean nothing here.
-    commands.main(prog_name=app.config["SETTINGS"].command)
+    click.version_option(VERSION, message="restante %(version)s")(commands)
+    commands.main(prog_name=os.environ.get("RESTANTE_COMMAND") or "restante")
 
 
 if __name__ == "__main__":

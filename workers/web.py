@@ -11,6 +11,7 @@ from granian.log import LogLevels
 
 from app.database import disconnect
 from app.errors import SetupError
+from app.factory import create_app
 
 # Each holds a database connection while it serves a request.
 THREADS = 8
@@ -20,7 +21,7 @@ def serve(host: str, port: int, processes: int) -> None:
     check_port(host, port)
     disconnect()  # Forked processes must not share connections.
     Granian(
-        "wsgi:app",
+        "restante",
         address=_resolve(host, port)[1][0],
         port=port,
         interface=Interfaces.WSGI,
@@ -30,7 +31,11 @@ def serve(host: str, port: int, processes: int) -> None:
         respawn_failed_workers=True,
         workers_kill_timeout=10,
         log_level=LogLevels.error,
-    ).serve()
+    ).serve(
+        # Granian's own loader would import from the current directory first.
+        target_loader=create_app,
+        wrap_loader=False,
+    )
 
 
 def check_port(host: str, port: int) -> None:

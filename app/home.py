@@ -33,6 +33,10 @@ class Home:
     def redis_url(self) -> str:
         return f"unix://{self.sockets}/redis.sock"
 
+    @property
+    def key_file(self) -> Path:
+        return self.path / "secret_key"
+
     def create(self) -> None:
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -42,7 +46,7 @@ class Home:
     def secret_key(self) -> str:
         """The key of the private database, generated on first use."""
         self.create()
-        file = self.path / "secret_key"
+        file = self.key_file
         try:
             if not file.exists():
                 self._write_once(file, secrets.token_urlsafe(48))

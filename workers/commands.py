@@ -1,6 +1,7 @@
 """The commands that run processes. Each imports its own code, so that the others start quickly."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import click
@@ -122,6 +123,39 @@ def loadgen(url: str | None, **options: Any) -> None:
         print_json(uvloop.run(generate(load)))
 
 
+@click.command()
+@click.argument("file", type=click.Path(dir_okay=False, readable=False, path_type=Path))
+@with_appcontext
+def backup(file: Path) -> None:
+    """Write the whole database to FILE. Restante may be running."""
+    from workers.backups.backup import back_up
+
+    settings = current_settings()
+    with one_line_errors():
+        back_up(settings, file)
+    key_file = settings.home.key_file
+    key = "SECRET_KEY" if os.environ.get("SECRET_KEY", "").strip() else key_file
+    click.echo(f"Wrote {file}. Keep {key} too: restoring needs it.", err=True)
+
+
+@click.command()
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@with_appcontext
+def restore(file: Path) -> None:
+    """Load the backup in FILE into an empty database, and migrate it."""
+    from workers.backups.restore import restore_from
+
+    with one_line_errors():
+        in_doubt = restore_from(current_settings(), file)
+    click.echo(f"Restored {file}.", err=True)
+    if in_doubt:
+        click.echo(
+            f"Waiting paid messages that may have been sent since the backup: {in_doubt:,}. They "
+            "become dead letters (outcome_unknown), unless their channel has resend_unknown.",
+            err=True,
+        )
+
+
 def register_commands(app: Flask) -> None:
-    for command in (web, worker, sweeper, up, demo, gateway, loadgen):
+    for command in (web, worker, sweeper, up, demo, gateway, loadgen, backup, restore):
         app.cli.add_command(command)

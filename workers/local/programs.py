@@ -18,29 +18,41 @@ OLDEST_REDIS = 6
 
 # Distributions keep PostgreSQL's server programs off PATH.
 _POSTGRESQL_PLACES = (
-    "usr/lib/postgresql/*/bin/initdb",
-    "usr/pgsql-*/bin/initdb",
-    "opt/homebrew/opt/postgresql@*/bin/initdb",
+    "usr/lib/postgresql/*/bin",
+    "usr/pgsql-*/bin",
+    "opt/homebrew/opt/postgresql@*/bin",
 )
+_OR_SET = "Install it, or set {} to a server of your own."
 
 
 def postgresql_directory(major: int | None) -> Path:
     """The directory of the server programs. An existing cluster needs its own `major` version."""
-    found = [path for place in _POSTGRESQL_PLACES for path in Path("/").glob(place)]
-    if on_path := shutil.which("initdb"):
-        found.append(Path(on_path).resolve())
-    installed = {_major_version(path.with_name("postgres")): path.parent for path in found}
+    installed = _postgresql_directories("initdb")
     wanted = major or max(installed, default=0)
     if wanted in installed and wanted >= OLDEST_POSTGRESQL:
         return installed[wanted]
-    return _fetched("postgresql", major or FETCHED_POSTGRESQL, "DATABASE_URL")
+    return _fetched("postgresql", major or FETCHED_POSTGRESQL, _OR_SET.format("DATABASE_URL"))
+
+
+def postgresql_client_directory(major: int) -> Path:
+    """Of the server's own version: a later pg_dump writes what that server cannot load."""
+    installed = _postgresql_directories("pg_dump").get(major)
+    return installed or _fetched("postgresql", major, "Install that version's client programs.")
 
 
 def redis_program() -> Path:
     for name in ("redis-server", "valkey-server"):
         if (path := shutil.which(name)) and _major_version(Path(path)) >= OLDEST_REDIS:
             return Path(path)
-    return _fetched("redis-server", 8, "REDIS_URL") / "redis-server"
+    return _fetched("redis-server", 8, _OR_SET.format("REDIS_URL")) / "redis-server"
+
+
+def _postgresql_directories(program: str) -> dict[int, Path]:
+    """Those that hold the program, by major version."""
+    found = [Path(on_path).resolve()] if (on_path := shutil.which(program)) else []
+    found += [path for place in _POSTGRESQL_PLACES for path in Path("/").glob(f"{place}/{program}")]
+    # On Debian, the name on PATH is a link to a script that chooses among versions.
+    return {_major_version(path): path.parent for path in found if path.name == program}
 
 
 def _major_version(program: Path) -> int:
@@ -52,7 +64,7 @@ def _major_version(program: Path) -> int:
     return int(number[0]) if number else 0
 
 
-def _fetched(package: str, major: int, setting: str) -> Path:
+def _fetched(package: str, major: int, remedy: str) -> Path:
     prefix = platformdirs.user_cache_path("restante") / f"{package}-{major}"
     complete = prefix / "complete"
     try:
@@ -66,8 +78,7 @@ def _fetched(package: str, major: int, setting: str) -> Path:
     except Exception as error:  # rattler's errors share no base class.
         reason = str(error).partition("\n")[0]
         raise SetupError(
-            f"Could not fetch {package} {major} from conda-forge ({reason}). "
-            f"Install it, or set {setting} to a server of your own."
+            f"Could not fetch {package} {major} from conda-forge ({reason}). {remedy}"
         ) from None
     return prefix / "bin"
 

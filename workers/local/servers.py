@@ -1,11 +1,12 @@
 """A private PostgreSQL and Redis, reached only through sockets that are closed to other users."""
 
+import fcntl
 import os
 import shutil
 import signal
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import psycopg
@@ -51,21 +52,55 @@ _POSTGRESQL_SETTINGS = {
 def private_servers(settings: Settings) -> Iterator[list[Child]]:
     """Run whichever of PostgreSQL and Redis has no URL set."""
     home = settings.home
-    started = [_postgresql(home)] if settings.private_database else []
-    started += [_redis(home)] if settings.private_redis else []
-    try:
-        for server in started:
-            server.start()
-            server.wait_until_ready()
-        yield started
-    finally:
-        stop_all(started)
-        if started:
-            shutil.rmtree(home.sockets, ignore_errors=True)
+    wanted = [_postgresql(home)] if settings.private_database else []
+    wanted += [_redis(home)] if settings.private_redis else []
+    with _running(home, wanted):
+        yield wanted
+
+
+@contextmanager
+def private_database(home: Home) -> Iterator[None]:
+    """Run the private PostgreSQL for the length of one command, unless `up` runs it."""
+    with ExitStack() as cleanup:
+        if not _database_is_ready(home):
+            cleanup.enter_context(sole_use_of(home))
+            cleanup.enter_context(_running(home, [_postgresql(home)]))
+        yield
+
+
+@contextmanager
+def sole_use_of(home: Home) -> Iterator[None]:
+    home.create()
+    with (home.path / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SetupError(
+                f"Restante is already running from {home.path}. "
+                "Stop it, or set RESTANTE_HOME to another directory."
+            ) from None
+        yield
+
+
+def has_cluster(home: Home) -> bool:
+    return (home.path / _CLUSTER).exists()
 
 
 def discard_cluster(home: Home) -> None:
     shutil.rmtree(home.path / _CLUSTER, ignore_errors=True)
+
+
+@contextmanager
+def _running(home: Home, started: list[Child]) -> Iterator[None]:
+    try:
+        for server in started:
+            server.start()
+            server.wait_until_ready()
+        yield
+    finally:
+        stop_all(started)
+        if started:
+            shutil.rmtree(home.sockets, ignore_errors=True)
 
 
 def _postgresql(home: Home) -> Child:

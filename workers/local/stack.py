@@ -1,6 +1,5 @@
 """Runs web, sweeper and workers, with private servers where no URL is set."""
 
-import fcntl
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -11,8 +10,6 @@ import flask_migrate
 import structlog
 
 from app.database import db, disconnect, hot_connection
-from app.errors import SetupError
-from app.home import Home
 from app.services import liveness, readiness
 from app.settings import Settings
 from workers import web
@@ -55,7 +52,7 @@ def running_stack(
     """`environ` is what `settings` were loaded from. `afresh` discards the private database."""
     with ExitStack() as cleanup:
         if settings.private_database or settings.private_redis:
-            cleanup.enter_context(_sole_use_of(settings.home))
+            cleanup.enter_context(servers.sole_use_of(settings.home))
         web.check_port(host, port)
         if afresh:
             servers.discard_cluster(settings.home)
@@ -79,20 +76,6 @@ def running_stack(
         for part in parts:
             part.wait_until_ready()
         yield Stack(settings.public_url or url, private + parts)
-
-
-@contextmanager
-def _sole_use_of(home: Home) -> Iterator[None]:
-    home.create()
-    with (home.path / "lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SetupError(
-                f"Restante is already running from {home.path}. "
-                "Stop it, or set RESTANTE_HOME to another directory."
-            ) from None
-        yield
 
 
 def _part(settings: Settings, environ: Mapping[str, str], name: str, *options: str) -> Child:

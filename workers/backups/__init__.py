@@ -1,0 +1,1 @@
+"""`backup` and `restore`, over PostgreSQL's own programs."""

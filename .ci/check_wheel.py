@@ -14,8 +14,9 @@ import requests
 
 from app.version import VERSION
 from tests.support.pipeline import ROOT
-from tests.support.receiver import Receiver, free_port
+from tests.support.receiver import Receiver
 from tests.support.waiting import wait_for
+from workers.ports import free_port
 
 RESOURCES = ("migrations", "static", "templates")
 

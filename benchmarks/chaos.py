@@ -23,7 +23,7 @@ from app.settings import current_settings
 from benchmarks.chaos_world import World
 from benchmarks.rig import Rig, running, scratch_rig, wait_for
 from workers.local.children import Child
-from workers.web import free_port
+from workers.ports import free_port
 
 BATCH = 100
 # Of every ten batches, seven are webhooks, two go to the gateway and one to Twilio.

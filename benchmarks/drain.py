@@ -37,13 +37,16 @@ def shapes(rig: Rig) -> Iterator[Result]:
         huge = rig.backlog(keys[CHANNELS], COUNT - 20 * len(small), CHANNELS)
         return huge + [id for key in small for id in rig.backlog(key, 20, 2)]
 
-    before, measured = of(CHANNELS), {
-        "Drain, one channel": (of(1), 0.5),
-        "Drain, 5,000 channels": (of(5000), 0.5),
-        "Drain, a huge tenant among 200 small ones": (drained(rig, uneven), None),
-        "Drain, 200 B payloads": (of(CHANNELS, size=200), None),
-        "Drain, 200 KB payloads": (of(CHANNELS, 4000, 200_000), None),
-    }
+    before, measured = (
+        of(CHANNELS),
+        {
+            "Drain, one channel": (of(1), 0.5),
+            "Drain, 5,000 channels": (of(5000), 0.5),
+            "Drain, a huge tenant among 200 small ones": (drained(rig, uneven), None),
+            "Drain, 200 B payloads": (of(CHANNELS, size=200), None),
+            "Drain, 200 KB payloads": (of(CHANNELS, 4000, 200_000), None),
+        },
+    )
     usual = (before + of(CHANNELS)) / 2
     for work, (rate, target) in measured.items():
         yield Ratio(work, rate, "50 channels, 1 KB", usual, "/s", target)

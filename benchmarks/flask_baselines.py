@@ -1,6 +1,6 @@
 """The least that a Flask route can do to accept messages. They run on Restante's own web server."""
 
-import os
+import sys
 
 import msgspec
 import redis
@@ -10,6 +10,8 @@ from app.ids import new_id
 from app.services.incoming import NewBatch, NewMessage
 from benchmarks.celery_baseline import app as celery
 from benchmarks.celery_baseline import database, deliver, settings
+from workers.commands import WEB_PROCESSES
+from workers.web import serve
 
 app = Flask(__name__)
 app.add_url_rule("/healthz", view_func=lambda: "ok")
@@ -65,3 +67,7 @@ def with_celery():
         for id, *_ in rows:
             deliver.apply_async((id,), producer=producer)
     return {"results": [row[0] for row in rows]}, 202
+
+
+if __name__ == "__main__":
+    serve("127.0.0.1", int(sys.argv[1]), WEB_PROCESSES, lambda: app)

@@ -8,7 +8,7 @@ import psutil
 from benchmarks import load
 from benchmarks.results import Figure, Result, milliseconds
 from benchmarks.rig import Rig, running, wait_for
-from workers import web
+from workers import ports
 from workers.local.children import Child
 
 IDLE_SECONDS = 20
@@ -17,18 +17,25 @@ IDLE_SECONDS = 20
 def footprint(rig: Rig) -> Iterator[Result]:
     """Idle CPU, memory for each process, and the start-up time of a command."""
     yield Figure("`replay --help`", milliseconds(lambda: rig.command("replay", "--help"), 9), "ms")
-    key, url = rig.tenant("idle", 50), web.local_url("127.0.0.1", port := web.free_port())
+    key, url = rig.tenant("idle", 50), ports.local_url("127.0.0.1", port := ports.free_port())
     with running(server := rig.part("web", f"--port={port}")), rig.delivering() as parts:
-        wait_for(lambda: web.answers(url))
+        wait_for(lambda: ports.answers(url))
         load.post_all(f"{url}/api/v1/messages/batch", key, [load.batch()] * 20, 2)
         rig.sent_a_second(10_000)
         time.sleep(15)  # For the vacuuming that follows.
-        for name, children in (("Restante", [server, *parts]), ("PostgreSQL and Redis", rig.servers)):
+        for name, children in (
+            ("Restante", [server, *parts]),
+            ("PostgreSQL and Redis", rig.servers),
+        ):
             before = _cpu_seconds(children)
             time.sleep(IDLE_SECONDS)
             share = (_cpu_seconds(children) - before) / IDLE_SECONDS
             yield Figure(f"Idle CPU, {name}", 100 * share, "% of a core")
-        for name, child in (("a web process", server), ("a worker", parts[0]), ("the sweeper", parts[-1])):
+        for name, child in (
+            ("a web process", server),
+            ("a worker", parts[0]),
+            ("the sweeper", parts[-1]),
+        ):
             yield Figure(f"Memory, {name}", max(map(megabytes, family([child]))), "MB")
 
 

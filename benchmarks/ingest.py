@@ -11,11 +11,10 @@ from benchmarks import load
 from benchmarks.celery_workers import POOLS, celery_workers
 from benchmarks.results import Ratio, Result
 from benchmarks.rig import Rig, running, wait_for
-from workers import web
+from workers import ports
 from workers.gateway.loadgen import Load, generate
 from workers.local.children import Child
 
-BASELINES = "benchmarks.flask_baselines:app"
 SECONDS = 4
 
 
@@ -28,7 +27,7 @@ def ingest(rig: Rig) -> Iterator[Result]:
         load.post_all(url, key, load.for_seconds(0.5, bodies), connections)
         return load.post_all(url, key, load.for_seconds(SECONDS, bodies), connections)
 
-    with rig.web() as api, rig.web(BASELINES) as baseline:
+    with rig.web() as api, rig.web(baseline=True) as baseline:
         turns = [[rate(f"{it}/messages", load.messages()) for it in (api, baseline)] for _ in "abc"]
         singly, bare = map(statistics.median, zip(*turns, strict=True))
         yield Ratio("Single-message ingest", singly, "A bare Flask route", bare, "/s", 0.7)
@@ -55,7 +54,7 @@ def end_to_end(rig: Rig) -> Iterator[Result]:
         with rig.web() as api, rig.delivering():
             ours.append(rate(api, 40_000))
         rig.empty()
-        with rig.web(BASELINES) as api, celery_workers(rig, pool):
+        with rig.web(baseline=True) as api, celery_workers(rig, pool):
             theirs[pool] = rate(api, 6000)
     best, work = max(theirs, key=theirs.get), "Batch ingest to arrival"
     yield Ratio(work, statistics.median(ours), f"Flask and Celery, {best}", theirs[best], "/s", 6)
@@ -63,7 +62,7 @@ def end_to_end(rig: Rig) -> Iterator[Result]:
 
 def streams(rig: Rig) -> Iterator[Result]:
     """WebSocket and MQTT against HTTP, each with 16 senders that wait for every answer."""
-    key, port, broker_port = rig.tenant("streams", 1), web.free_port(), web.free_port()
+    key, port, broker_port = rig.tenant("streams", 1), ports.free_port(), ports.free_port()
     mosquitto = shutil.which("mosquitto") or "/usr/sbin/mosquitto"
     broker = Child("mosquitto", [mosquitto, "-p", str(broker_port)], log=rig.home / "broker.log")
     urls = {"ws": f"ws://127.0.0.1:{port}", "mqtt": f"mqtt://127.0.0.1:{broker_port}"}
@@ -71,15 +70,19 @@ def streams(rig: Rig) -> Iterator[Result]:
 
     def rate(transport: str, url: str) -> float:
         rig.empty()
-        done = uvloop.run(generate(Load(transport, url, key, "load", 1e9, 5000, 16, None, "event.0")))
+        done = uvloop.run(
+            generate(Load(transport, url, key, "load", 1e9, 5000, 16, None, "event.0"))
+        )
         assert done["accepted"] == 5000, done
         return done["accepted"] / done["seconds"]
 
     with rig.web() as api:
         http = rate("http", api.removesuffix("/api/v1"))
     with running(broker):
-        wait_for(lambda: web.listens(broker_port))
+        wait_for(lambda: ports.listens(broker_port))
         with running(rig.part("gateway", f"--port={port}", **settings)):
-            wait_for(lambda: web.listens(port))
+            wait_for(lambda: ports.listens(port))
             for transport, name in (("ws", "WebSocket"), ("mqtt", "MQTT")):
-                yield Ratio(f"Ingest by {name}", rate(transport, urls[transport]), "HTTP", http, "/s")
+                yield Ratio(
+                    f"Ingest by {name}", rate(transport, urls[transport]), "HTTP", http, "/s"
+                )

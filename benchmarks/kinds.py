@@ -24,7 +24,9 @@ def kinds(rig: Rig) -> Iterator[Result]:
         for n in range(CHANNELS):
             rig.channel(key, n, config, kind=adapter.kind)
         text = {"title": "Your order has shipped", "body": "It will arrive on Tuesday. " * 4}
-        rates[name] = drained(rig, lambda key=key, text=text: rig.backlog(key, COUNT, CHANNELS, **text))
+        rates[name] = drained(
+            rig, lambda key=key, text=text: rig.backlog(key, COUNT, CHANNELS, **text)
+        )
         if name != "webhook":
             yield Ratio(f"Drain, {adapter.label}", rates[name], "Webhooks", rates["webhook"], "/s")
 
@@ -42,7 +44,9 @@ def _configs(rig: Rig) -> dict[str, dict]:
         "webhook": {"url": f"{rig.receiver}/0"},
         "sms/gateway": {"provider": "gateway", "url": url, "token": secret, "to": phone},
         "sms/telnyx": {"provider": "telnyx", "api_key": secret, **provider, **sms},
-        "sms/twilio": {"provider": "twilio", "account_sid": "AC1", "auth_token": secret} | provider | sms,
+        "sms/twilio": {"provider": "twilio", "account_sid": "AC1", "auth_token": secret}
+        | provider
+        | sms,
         "whatsapp": {"phone_number_id": "555", "token": secret, **provider},
         "telegram": {"bot_token": secret, "chat_id": "-100", "base_url": url},
         "slack": {"url": f"{url}/{secret}"},

@@ -20,14 +20,18 @@ def latency(rig: Rig) -> Iterator[Result]:
     steady, hanging = rig.tenant("steady", CHANNELS, "timed"), rig.tenant("hanging", 40, "timed")
     for n in range(40, CHANNELS):
         rig.channel(hanging, n, {"url": f"{rig.receiver}/hang"})
-    history.fill(neighbour := rig.tenant("neighbour", CHANNELS), first=0, count=200_000, failed_one_in=1)
+    history.fill(
+        neighbour := rig.tenant("neighbour", CHANNELS), first=0, count=200_000, failed_one_in=1
+    )
     run_alone("CHECKPOINT")
 
     def p95(key: str, seconds: float = SECONDS, share: float = 1) -> float:
         count, bodies, latencies = int(seconds * RATE), load.messages(CHANNELS), []
         rate = load.post_all(f"{api}/messages", key, bodies * (count // CHANNELS), 32, RATE)
         assert rate > 0.95 * RATE or seconds < SECONDS, rate
-        wait_for(lambda: latencies.extend(rig.report()["latencies"]) or len(latencies) >= count * share)
+        wait_for(
+            lambda: latencies.extend(rig.report()["latencies"]) or len(latencies) >= count * share
+        )
         return statistics.quantiles(latencies, n=20)[-1] * 1000
 
     with rig.web() as api, rig.delivering():

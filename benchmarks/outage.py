@@ -27,7 +27,9 @@ def outage(rig: Rig) -> Iterator[Result]:
     work = "Requests to an endpoint that is down for a minute"
     yield Ratio(work, seen["down"], "Deliveries waiting", WAITING, "", at_most=0.03)
     yield Figure("… then sent, with no dead letter", sent, "")
-    yield Figure("… the last, after it came back", (last - first).total_seconds() - DOWN_SECONDS, "s")
+    yield Figure(
+        "… the last, after it came back", (last - first).total_seconds() - DOWN_SECONDS, "s"
+    )
 
     usual = _peak_memory(rig, 0, 100, 100)
     for way in ("trickle", "gigabyte"):

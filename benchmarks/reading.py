@@ -1,6 +1,5 @@
 """Pages and lists at ten thousand deliveries and at a million; grouping; export."""
 
-import os
 import re
 import subprocess
 import sys
@@ -32,7 +31,8 @@ PAGES = {
     "Deliveries by channel": "/admin/deliveries?channel=channel+7&tenant=large",
     "Deliveries by cause": "/admin/deliveries?cause=dns",
     "Deliveries by type": "/admin/deliveries?type=event.3",
-    "Deliveries, four filters": "/admin/deliveries?status=failed&cause=dns&channel=channel+0&tenant=large",
+    "Deliveries, four filters": "/admin/deliveries?status=failed&cause=dns"
+    "&channel=channel+0&tenant=large",
     "Deliveries, a deep page": "/admin/deliveries?to=18d",
     "Deliveries of a small tenant": "/admin/deliveries?tenant=small",
     "Deliveries, search": "/admin/deliveries?q=order-5000",
@@ -64,7 +64,9 @@ def reading(rig: Rig) -> Iterator[Result]:
             after = milliseconds(partial(get, path), 15)
             yield Ratio(f"{name}, 1,000,000 rows", after, "10,000", before[name], "ms", at_most=2)
         yield _grouping()
-        yield Figure("The page of dead letters", milliseconds(partial(get, "/admin/dead-letters"), 5), "ms")
+        yield Figure(
+            "The page of dead letters", milliseconds(partial(get, "/admin/dead-letters"), 5), "ms"
+        )
     yield from _export(rig)
 
 
@@ -108,7 +110,9 @@ def _export(rig: Rig) -> Iterator[Result]:
 
     psql = partial(run, postgresql_directory(None) / "psql", current_settings().database_url)
     export = partial(run, sys.executable, ROOT / "wsgi.py", "export")
-    theirs, ours = (LARGE / milliseconds(it, 3) * 1000 for it in (partial(psql, "-c", _COPY), export))
+    theirs, ours = (
+        LARGE / milliseconds(it, 3) * 1000 for it in (partial(psql, "-c", _COPY), export)
+    )
     yield Ratio("`export` of 1,000,000 rows", ours, "`psql` `COPY`", theirs, "/s", 1 / 3)
     export("--status=failed")
     yield Ratio("Its memory", peaks[-2], "Exporting 200,000", peaks[-1], "MB", at_most=1.2)

@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -23,10 +22,10 @@ from app.services.actors import cli_actor
 from app.services.incoming import NewMessage
 from app.settings import current_settings
 from tests.support import waiting
-from workers import web
-from workers.web import free_port
+from workers import ports
 from workers.local.children import Child, stop_all
 from workers.local.servers import private_servers
+from workers.ports import free_port
 
 ROOT = Path(__file__).parent.parent
 
@@ -58,12 +57,12 @@ class Rig:
         subprocess.run(command, env=self.environ, stdout=subprocess.DEVNULL, check=True)
 
     @contextmanager
-    def web(self, target: str | None = None) -> Iterator[str]:
+    def web(self, baseline: bool = False) -> Iterator[str]:
         """Restante's web server or, with its settings, a baseline's. Yields the API's URL."""
-        url = web.local_url("127.0.0.1", port := free_port())
-        baseline = f"from workers import web; web.serve_app({target!r}, '127.0.0.1', {port}, 2)"
-        with running(self.child("-c", baseline) if target else self.part("web", f"--port={port}")):
-            wait_for(lambda: web.answers(url))
+        url = ports.local_url("127.0.0.1", port := free_port())
+        module = ["-m", "benchmarks.flask_baselines", str(port)]
+        with running(self.child(*module) if baseline else self.part("web", f"--port={port}")):
+            wait_for(lambda: ports.answers(url))
             yield f"{url}/api/v1"
 
     @contextmanager
@@ -107,7 +106,9 @@ class Rig:
     def sent_a_second(self, count: int, since: float | None = None) -> float:
         """Until the last outcome is recorded; by default, from the receiver's first request."""
         live = "SELECT FROM deliveries WHERE status = '{}' ORDER BY updated_at DESC LIMIT 1"
-        wait_for(lambda: not any(run_alone(live.format(it)) for it in ("pending", "sending", "pending")))
+        wait_for(
+            lambda: not any(run_alone(live.format(it)) for it in ("pending", "sending", "pending"))
+        )
         [(sent, last)] = run_alone(
             "SELECT count(*), max(sent_at) FROM deliveries WHERE status = 'sent'"
         )
@@ -159,7 +160,9 @@ def scratch_rig() -> Iterator[Rig]:
             rig = Rig(Path(home), environ, f"http://127.0.0.1:{port}", smtp_port, servers)
             flask_migrate.upgrade()
             [(version,)] = run_alone("SHOW server_version")
-            print(f"{os.cpu_count()} cores, Python {sys.version.split()[0]}, PostgreSQL {version}\n")
+            print(
+                f"{os.cpu_count()} cores, Python {sys.version.split()[0]}, PostgreSQL {version}\n"
+            )
             try:
                 with running(rig.child("-m", "benchmarks.receiver", str(port), str(smtp_port))):
                     yield rig

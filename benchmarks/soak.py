@@ -8,7 +8,7 @@ from benchmarks import load
 from benchmarks.footprint import family, megabytes
 from benchmarks.results import Figure, Ratio, Result
 from benchmarks.rig import Rig, running, wait_for
-from workers import web
+from workers import ports
 
 MINUTES = 10
 # The sender keeps about this many waiting, so that Restante is never short of work.
@@ -17,10 +17,10 @@ BACKLOG = 10_000
 
 def soak(rig: Rig) -> Iterator[Result]:
     """Accept and deliver as fast as it goes for ten minutes; the end against the start."""
-    key, url = rig.tenant("soak", 50), web.local_url("127.0.0.1", port := web.free_port())
+    key, url = rig.tenant("soak", 50), ports.local_url("127.0.0.1", port := ports.free_port())
     rates, memory, batch = [], [], load.batch()
     with running(server := rig.part("web", f"--port={port}")), rig.delivering() as parts:
-        wait_for(lambda: web.answers(url))
+        wait_for(lambda: ports.answers(url))
         accepted = sent = 0
         for _ in range(MINUTES):
             started, before = time.monotonic(), sent

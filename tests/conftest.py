@@ -1,5 +1,7 @@
 """Every test runs against a real, private PostgreSQL and Redis, emptied before it starts."""
 
+from contextlib import ExitStack
+
 import argon2
 import flask_migrate
 import msgspec
@@ -13,8 +15,11 @@ from app.services import keys, passwords, tenants, users
 from app.services.actors import cli_actor
 from tests.support.clients import PASSWORD, Api, IsolatedClient, Visitor, isolated
 from tests.support.pipeline import Pipeline, execute
+from tests.support.programs import program
 from tests.support.receiver import Receiver
+from workers.local.children import Child
 from workers.local.servers import private_servers
+from workers.ports import listens
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
@@ -101,6 +106,21 @@ def pipeline(app, environ, tmp_path):
     processes.kill()
     print(processes.log)
     assert "Traceback" not in processes.log
+
+
+@pytest.fixture
+def run_program(tmp_path):
+    """Start another maker's server, and wait until it listens."""
+
+    def start(name, port, *arguments):
+        log = tmp_path / f"{name}.log"
+        child = Child(name, [program(name), *arguments], log=log, is_ready=lambda: listens(port))
+        child.start()
+        cleanup.callback(child.kill)
+        child.wait_until_ready()
+
+    with ExitStack() as cleanup:
+        yield start
 
 
 @pytest.fixture

@@ -21,7 +21,8 @@ from tests.support.providers import (
     accept_then,
     text_to,
 )
-from tests.support.receiver import Answer, free_port
+from tests.support.receiver import Answer
+from workers.ports import free_port
 
 
 class Webhook(Provider):

@@ -9,9 +9,9 @@ import requests
 from app.version import VERSION
 from tests.support.deployment import external_database, node
 from tests.support.pipeline import count
-from tests.support.receiver import free_port
 from tests.support.waiting import wait_for
-from workers import web
+from workers import ports
+from workers.ports import free_port
 
 
 def test_three_nodes_that_start_together_migrate_once_and_all_succeed(pipeline, tmp_path):
@@ -40,7 +40,9 @@ def test_web_ignores_another_projects_modules_in_the_current_directory(pipeline,
     with subprocess.Popen(command, env=pipeline.environ(), cwd=tmp_path) as server:
         try:
             wait_for(
-                lambda: web.answers(f"http://127.0.0.1:{port}") or (tmp_path / "imported").exists()
+                lambda: (
+                    ports.answers(f"http://127.0.0.1:{port}") or (tmp_path / "imported").exists()
+                )
             )
         finally:
             server.terminate()

@@ -1,11 +1,7 @@
 """Restante behind nginx, set up by deploy/nginx.conf."""
 
 import asyncio
-import os
-import shutil
-import socket
 import ssl
-from contextlib import ExitStack, suppress
 
 import aiohttp
 import pytest
@@ -19,9 +15,8 @@ from app.services.incoming import MAX_REQUEST_BYTES
 from tests.support.clients import PASSWORD
 from tests.support.deployment import new_browser, sign_in_at
 from tests.support.pipeline import ROOT
-from tests.support.receiver import free_port
 from tests.support.waiting import wait_for
-from workers.local.children import Child
+from workers.ports import free_port, listens
 
 EMAIL = "admin@example.com"
 AROUND_THE_EXAMPLE = """
@@ -34,12 +29,6 @@ http {
     include site.conf;
 }
 """
-
-
-def accepts_connections(port):
-    with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-        return True
-    return False
 
 
 class FromAddress(HTTPAdapter):
@@ -85,24 +74,17 @@ class Site:
 
 
 @pytest.fixture
-def behind_nginx(pipeline, tmp_path):
-    if not (program := shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Install nginx.")
+def behind_nginx(pipeline, tmp_path, run_program):
     users.create_user(cli_actor(), EMAIL, PASSWORD, "admin", None)
 
     def start(trusted_proxies, with_public_url):
         site = Site(tmp_path)
         public_url = site.url if with_public_url else ""
         site.configure(pipeline.serve(trusted_proxies=trusted_proxies, public_url=public_url))
-        command = [program, "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr"]
-        nginx = Child("nginx", command, is_ready=lambda: accepts_connections(site.port))
-        nginx.start()
-        cleanup.callback(nginx.kill)
-        nginx.wait_until_ready()
+        run_program("nginx", site.port, "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr")
         return site
 
-    with ExitStack() as cleanup:
-        yield start
+    return start
 
 
 def portal_link(site, staff_api, tenant, headers=None):
@@ -156,7 +138,7 @@ def test_a_large_batch_an_export_and_a_websocket_pass(behind_nginx, acme, pipeli
             await connection.send_json({"type": "streamed"})
             return await connection.receive_json()
 
-    wait_for(lambda: accepts_connections(site.gateway_port))
+    wait_for(lambda: listens(site.gateway_port))
     assert asyncio.run(stream())["status"] == 202
 
 

@@ -24,9 +24,9 @@ from app.services.filters import DeliveryFilter
 from app.services.paging import Paging
 from app.settings import current_settings
 from tests.support.pipeline import ROOT, execute
-from tests.support.receiver import free_port
 from tests.support.waiting import wait_for
-from workers import web
+from workers import ports
+from workers.ports import free_port
 
 
 def is_alive(process):
@@ -94,7 +94,7 @@ def test_up_keeps_its_data_restarts_a_dead_child_and_refuses_a_second_start(tmp_
         assert b"already running" in run("up", f"--port={free_port()}").stderr
         [server] = [child for child in process.children() if "web" in child.cmdline()]
         server.kill()
-        wait_for(lambda: not server.is_running() and web.answers(url))
+        wait_for(lambda: not server.is_running() and ports.answers(url))
     assert b"up`" in run("export").stderr
     with started("up", home, "user create") as (_, url, _):
         assert requests.get(f"{url}/api/v1/sources", headers={"Authorization": f"Bearer {api_key}"})

@@ -5,10 +5,8 @@ import hashlib
 import hmac
 import json
 import re
-import socket
 import subprocess
 import time
-from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 
 import aiohttp
@@ -18,11 +16,9 @@ import requests
 from tests.support.alert_providers import Telegram
 from tests.support.clients import Api
 from tests.support.pipeline import ROOT, count, metric
-from tests.support.programs import program
-from tests.support.receiver import free_port
 from tests.support.waiting import wait_for
 from workers.gateway import mqtt
-from workers.local.children import Child
+from workers.ports import free_port, listens
 
 FIRING = {
     "status": "firing",
@@ -30,26 +26,6 @@ FIRING = {
     "annotations": {"summary": "Disk\nfull"},
     "startsAt": "2027-01-02T10:00:00Z",
 }
-
-
-def listens(port):
-    with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-        return True
-    return False
-
-
-@pytest.fixture
-def run_program(tmp_path):
-    def start(name, port, *arguments):
-        child = Child(
-            name, [program(name), *arguments], log=tmp_path / name, is_ready=lambda: listens(port)
-        )
-        child.start()
-        cleanup.callback(child.kill)
-        child.wait_until_ready()
-
-    with ExitStack() as cleanup:
-        yield start
 
 
 @pytest.fixture

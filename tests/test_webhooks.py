@@ -25,8 +25,9 @@ from app.channels.kinds.webhook import WebhookConfig
 from app.channels.signing import SigningKey, signature_headers
 from app.services import sending, vault
 from app.settings import current_settings
-from tests.support.receiver import Answer, Receiver, free_port
+from tests.support.receiver import Answer, Receiver
 from tests.support.waiting import wait_for
+from workers.ports import free_port
 
 
 def try_urls(*urls, headers=None):

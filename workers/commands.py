@@ -9,8 +9,11 @@ from flask import Flask
 from flask.cli import with_appcontext
 
 from app.cli.common import Command, one_line_errors, print_json, uses_database
+from app.database import disconnect
 from app.services import readiness, users
 from app.settings import current_settings
+
+WEB_PROCESSES = 2
 
 _workers_option = click.option(
     "--workers", type=click.IntRange(1, 64), default=2, show_default=True, help="Worker processes."
@@ -24,12 +27,13 @@ def _address_options(command: Command) -> Command:
 
 @click.command()
 @_address_options
-@click.option("--processes", type=click.IntRange(1, 64), default=2, show_default=True)
+@click.option("--processes", type=click.IntRange(1, 64), default=WEB_PROCESSES, show_default=True)
 @uses_database
 def web(host: str, port: int, processes: int) -> None:
     """Serve the API and the pages."""
     from workers.web import serve
 
+    disconnect()  # Forked processes must not share connections.
     serve(host, port, processes)
 
 

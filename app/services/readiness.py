@@ -58,7 +58,7 @@ def check_database() -> None:
 def check_schema() -> str:
     """Returns the database's revision, which is the newest."""
     revision = MigrationContext.configure(db.session.connection()).get_current_revision()
-    known = _revisions()
+    known = known_revisions()
     if revision is not None and revision not in known:
         raise SetupError("The database was migrated by a later Restante. Upgrade this one.")
     if revision != known[0]:
@@ -68,7 +68,7 @@ def check_schema() -> str:
 
 
 @cache
-def _revisions() -> list[str]:
+def known_revisions() -> list[str]:
     """Newest first."""
     scripts = ScriptDirectory(resource_dir("migrations"))
     return [script.revision for script in scripts.walk_revisions()]

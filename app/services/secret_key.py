@@ -3,7 +3,6 @@
 from typing import Any
 
 import sqlalchemy as sa
-from cryptography.fernet import InvalidToken
 
 from app.database import Lock, db
 from app.errors import Conflict, SetupError
@@ -24,8 +23,12 @@ def check_secret_key() -> None:
     """Under a wrong key, every delivery would become a dead letter."""
     if not _keys_in_use():
         _adopt_key()
-    if not _keys_in_use() <= set(map(vault.key_id, current_settings().secret_keys)):
+    if not has_keys(_keys_in_use()):
         raise SetupError(_WRONG)
+
+
+def has_keys(key_ids: set[str]) -> bool:
+    return key_ids <= set(map(vault.key_id, current_settings().secret_keys))
 
 
 def rotate(actor: Actor) -> int:
@@ -55,11 +58,8 @@ def _adopt_key() -> None:
     if _keys_in_use():
         return
     sample = db.session.scalar(sa.select(Channel.sealed).where(Channel.sealed != "").limit(1))
-    try:
-        if sample:
-            vault.decrypt(sample)
-    except InvalidToken:
-        raise SetupError(_WRONG) from None
+    if sample and not vault.opens(sample):
+        raise SetupError(_WRONG)
     keys = current_settings().secret_keys if sample else [current_settings().secret_key]
     db.session.add_all(SealingKey(id=id) for id in set(map(vault.key_id, keys)))
 
@@ -70,11 +70,9 @@ def _encrypt_anew(column: Any) -> int:
     query = query.with_for_update(of=model, key_share=True)
     while rows := db.session.scalars(query.where(model.id > after)).all():
         for row in rows:
-            try:
-                setattr(row, column.key, vault.encrypt(vault.decrypt(getattr(row, column.key))))
-            except InvalidToken:
-                problem = f"Neither key opens the secrets of {row.id}. Delete it, then try again."
-                raise SetupError(problem) from None
+            if not vault.opens(sealed := getattr(row, column.key)):
+                raise SetupError(f"Neither key opens {row.id}. Delete it, then try again.")
+            setattr(row, column.key, vault.encrypt(vault.decrypt(sealed)))
         db.session.commit()
         count, after = count + len(rows), rows[-1].id
     return count

@@ -5,7 +5,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 import msgspec
-from cryptography.fernet import Fernet, MultiFernet
+from cryptography.fernet import Fernet, InvalidToken, MultiFernet
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from sqlalchemy.dialects.postgresql import insert
@@ -59,6 +59,14 @@ def encrypt(text: str) -> str:
 
 def decrypt(sealed: str) -> str:
     return _cipher(current_settings().secret_keys).decrypt(sealed).decode()
+
+
+def opens(sealed: str) -> bool:
+    try:
+        decrypt(sealed)
+    except InvalidToken:
+        return False
+    return True
 
 
 def note_key_in_use() -> None:

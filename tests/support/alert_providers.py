@@ -16,7 +16,8 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from google.auth import jwt
 
 from tests.support.providers import SECRET, Provider
-from tests.support.receiver import Answer, free_port
+from tests.support.receiver import Answer
+from workers.ports import free_port
 
 
 class _Alerting(Provider):

@@ -10,9 +10,9 @@ from app.database import run_alone
 from app.settings import current_settings
 from tests.support.clients import PASSWORD
 from tests.support.pipeline import ROOT
-from tests.support.receiver import free_port
-from workers import web
+from workers import ports
 from workers.local.children import Child
+from workers.ports import free_port
 
 DATABASE_PASSWORD = "hunter2 @/"
 
@@ -38,7 +38,7 @@ def node(pipeline, environ, log):
     port = free_port()
     url, command = f"http://127.0.0.1:{port}", ["up", f"--port={port}", "--workers=1"]
     child = Child("up", pipeline.command(*command), environ, log, stop_seconds=90)
-    child.is_ready = lambda: "Ctrl-C" in log.read_text() and web.answers(url)
+    child.is_ready = lambda: "Ctrl-C" in log.read_text() and ports.answers(url)
     child.start()
     try:
         yield child, url

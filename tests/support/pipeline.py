@@ -14,10 +14,10 @@ from app.channels.outcome import Outcome, Verdict
 from app.database import db, hot_connection, run_alone
 from app.services import submits, transitions
 from app.settings import current_settings
-from tests.support.receiver import free_port
 from tests.support.waiting import wait_for
-from workers import web
+from workers import ports
 from workers.local.children import Child
+from workers.ports import free_port
 
 ROOT = Path(__file__).parents[2]
 
@@ -51,7 +51,7 @@ class Pipeline:
     def serve(self, **settings):
         port = free_port()
         self.spawn("web", f"--port={port}", "--processes=1", **settings)
-        wait_for(lambda: web.answers(f"http://127.0.0.1:{port}"))
+        wait_for(lambda: ports.answers(f"http://127.0.0.1:{port}"))
         return f"http://127.0.0.1:{port}"
 
     def wait_until_drained(self):

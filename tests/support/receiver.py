@@ -1,6 +1,5 @@
 """A loopback HTTP server that keeps what it receives, and answers as each test tells it to."""
 
-import socket
 import threading
 from collections import Counter
 from contextlib import suppress
@@ -99,8 +98,3 @@ class Receiver(ThreadingHTTPServer):
     def arrivals(self, path="/ok"):
         """How often each delivery came."""
         return Counter(request.id for request in self.at(path))
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]

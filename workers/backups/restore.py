@@ -7,13 +7,10 @@ from itertools import takewhile
 from pathlib import Path
 
 import flask_migrate
-from alembic.script import ScriptDirectory
-from cryptography.fernet import InvalidToken
 
 from app.database import db
 from app.errors import SetupError
-from app.resources import resource_dir
-from app.services import vault
+from app.services import readiness, secret_key, vault
 from app.settings import Settings
 from workers.backups import restore_sql as sql
 from workers.backups.tools import Tools, database_tools, failure
@@ -34,22 +31,19 @@ def _check_revision(tools: Tools, file: Path) -> None:
     rows = _rows(tools, file, "alembic_version")
     if not rows:
         raise SetupError(f"{file} is not a backup of Restante.")
-    known = {it.revision for it in ScriptDirectory(resource_dir("migrations")).walk_revisions()}
-    if rows[0]["version_num"] not in known:
+    if rows[0]["version_num"] not in readiness.known_revisions():
         raise SetupError(f"{file} was made by a later Restante. Upgrade this one.")
 
 
 def _check_secret_key(settings: Settings, tools: Tools, file: Path) -> None:
     """Before loading: workers that are running would make every delivery a dead letter."""
+    needed = {row["id"] for row in _rows(tools, file, "sealing_keys")}
     live = [row for row in _rows(tools, file, "channels") if row.get("deleted_at") == sql.NULL]
-    try:
-        if live:
-            vault.decrypt(live[0]["sealed"])
-    except InvalidToken:
+    if not (secret_key.has_keys(needed) and all(vault.opens(row["sealed"]) for row in live[:1])):
         remedy = "Set SECRET_KEY to that key"
         if settings.private_database:
             remedy += f", or stop Restante and put it in {settings.home.key_file}"
-        raise SetupError(f"{file} was made under another secret key. {remedy}.") from None
+        raise SetupError(f"{file} was made under another secret key. {remedy}.")
 
 
 def _rows(tools: Tools, file: Path, table: str) -> list[dict[str, str]]:

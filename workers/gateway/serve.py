@@ -8,14 +8,14 @@ from aiohttp import web as aiohttp_web
 
 from app.database import db
 from app.errors import SetupError
-from workers import web
+from workers import ports
 from workers.gateway.mqtt import Subscriber
 from workers.gateway.websocket import Streams
 from workers.lifetime import this_app
 
 
 def run_gateway(host: str, port: int, environ: Mapping[str, str]) -> None:
-    web.check_port(host, port)
+    ports.check_port(host, port)
     db.session.remove()
     with ExitStack() as cleanup:
         if url := environ.get("RESTANTE_MQTT_URL"):

@@ -15,7 +15,7 @@ from app.services import deliveries
 from app.services.actors import cli_actor
 from app.services.filters import DeliveryFilter
 from app.settings import current_settings
-from workers import web
+from workers import ports
 from workers.lifetime import StopFlag
 from workers.local import demo_data
 from workers.local.demo_receiver import SLOW_SECONDS, demo_receiver
@@ -39,7 +39,7 @@ def run_demo(parent: Home, host: str, port: int, workers: int) -> None:
         demo_receiver() as receiver,
         running_stack(current_settings(), environ, host, port, workers, afresh=True) as stack,
     ):
-        sample = demo_data.fill(web.local_url(host, port), receiver)
+        sample = demo_data.fill(ports.local_url(host, port), receiver)
         _print_guide(stack.url, receiver, sample, _settle(stop))
         stack.supervise(stop)
 

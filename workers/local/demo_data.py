@@ -3,7 +3,6 @@
 import json
 import random
 import secrets
-import socket
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.request import ProxyHandler, Request, build_opener
@@ -11,6 +10,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 from app.models import Role
 from app.services import tenants, users
 from app.services.actors import cli_actor
+from workers.ports import free_port
 
 
 @dataclass
@@ -60,7 +60,7 @@ def fill(url: str, receiver: str) -> Sample:
     globex.channel("deploy-log", f"{receiver}/ok", ["deploy.*"])
     globex.channel("partner", f"{receiver}/locked", ["shipment.*"])
     globex.channel("reports", f"{receiver}/slow", ["report.*"], retry_schedule=[])
-    globex.channel("pager", f"http://127.0.0.1:{_closed_port()}/alerts", ["alert.*"])
+    globex.channel("pager", f"http://127.0.0.1:{free_port()}/alerts", ["alert.*"])
     globex.send({"deploy.finished": 60, "shipment.sent": 14, "report.ready": 4, "alert.fired": 9})
     return sample
 
@@ -87,8 +87,3 @@ def _message(type: str, index: int) -> dict[str, Any]:
     if subject == "customer":
         data["email"] = f"customer{number}@example.com" if index % 5 else None
     return {"type": type, "data": data, "correlation_id": f"{subject}-{number}"}
-
-
-def _closed_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])

@@ -12,7 +12,7 @@ import structlog
 from app.database import db, disconnect, hot_connection
 from app.services import liveness, readiness
 from app.settings import Settings
-from workers import web
+from workers import ports
 from workers.lifetime import StopFlag
 from workers.local import servers
 from workers.local.children import Child, stop_all
@@ -53,7 +53,7 @@ def running_stack(
     with ExitStack() as cleanup:
         if settings.private_database or settings.private_redis:
             cleanup.enter_context(servers.sole_use_of(settings.home))
-        web.check_port(host, port)
+        ports.check_port(host, port)
         if afresh:
             servers.discard_cluster(settings.home)
         private = cleanup.enter_context(servers.private_servers(settings))
@@ -62,13 +62,13 @@ def running_stack(
         flask_migrate.upgrade()
         readiness.check_database()
 
-        url = web.local_url(host, port)
+        url = ports.local_url(host, port)
         parts = [
             _part(settings, environ, "web", f"--host={host}", f"--port={port}"),
             _part(settings, environ, "sweeper"),
             *(_part(settings, environ, "worker") for _ in range(workers)),
         ]
-        parts[0].is_ready = lambda: web.answers(url)
+        parts[0].is_ready = lambda: ports.answers(url)
         parts[-1].is_ready = _worker_is_alive
         cleanup.callback(stop_all, parts)
         for part in parts:

@@ -1,5 +1,16 @@
 """Errors whose messages are written for users. Each interface presents them its own way."""
 
+import msgspec
+from msgspec import UNSET, UnsetType
+
+
+class Problem(msgspec.Struct):
+    """`code` is stable and `message` is for people. `field` is there when one is at fault."""
+
+    code: str
+    message: str
+    field: str | UnsetType = UNSET
+
 
 class SetupError(Exception):
     """The process cannot run as configured. One line: the cause, then the remedy."""
@@ -17,9 +28,13 @@ class Refusal(Exception):
         self.field = field
         self.code = code or self.code
 
+    @property
+    def problem(self) -> Problem:
+        return Problem(self.code, self.message, self.field or UNSET)
+
     def describe(self) -> dict[str, object]:
-        where = {"field": self.field} if self.field else {}
-        return {"code": self.code, "message": self.message, **where}
+        """For a stream's reply, which has no headers to carry any of it."""
+        return dict(msgspec.to_builtins(self.problem))
 
 
 class Unauthorized(Refusal):

@@ -10,18 +10,46 @@ from app.errors import Invalid, Refusal
 
 T = TypeVar("T")
 
-# PostgreSQL's text type cannot hold NUL or a lone surrogate.
-ONE_LINE = r"\A[^\x00-\x1f\x7f\ud800-\udfff]*\Z"
-ANY_TEXT = r"\A[^\x00\ud800-\udfff]*\Z"
-_NOT_BLANK = r"\A(?=.*\S)" + ONE_LINE
-_TRIMMED = rf"(?={ONE_LINE})\S(.*\S)?\Z"
+MAX_DATA_DEPTH = 64
 
-_PATTERN_MEANINGS = {
-    ONE_LINE: "Expected one line of text, without control characters",
-    ANY_TEXT: "Expected text without NUL characters",
-    _NOT_BLANK: "Expected one line of text that is not blank",
-    _TRIMMED: "Expected one line of text, with no space at either end",
-}
+# What each pattern asks for, in the words of errors and of the API's reference.
+PATTERN_MEANINGS: dict[str, str] = {}
+
+# PostgreSQL's text type cannot hold NUL or a lone surrogate.
+_SURROGATES = r"\ud800-\udfff"
+_CONTROL = rf"\x00-\x1f\x7f{_SURROGATES}"
+_SPACE = r" \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"
+_VISIBLE = f"[^{_CONTROL}{_SPACE}]"
+
+_BOUND = re.compile(r"Expected `(\w+)(?: \| null)?` (of length )?(<=|>=|>) ([\d.]+)")
+_UNITS = {"str": "characters", "array": "items", "object": "entries"}
+
+
+def whole_text(expression: str, meaning: str) -> str:
+    r"""A pattern for `Meta`. Spell out \w, \d, \s and the dot: other languages differ on them."""
+    pattern = rf"\A{expression}\Z"
+    PATTERN_MEANINGS[pattern] = meaning
+    return pattern
+
+
+def as_ecma(pattern: str) -> str:
+    """The same pattern for JSON Schema, whose dialect is ECMA-262.
+
+    A lone surrogate is refused before any pattern sees it, as JSON that is not Unicode. Naming
+    the range would make an engine that works in UTF-16 refuse every emoji.
+    """
+    return "^" + pattern.removeprefix(r"\A").removesuffix(r"\Z").replace(_SURROGATES, "") + "$"
+
+
+ONE_LINE = whole_text(f"[^{_CONTROL}]*", "one line of text, without control characters")
+ANY_TEXT = whole_text(rf"[^\x00{_SURROGATES}]*", "text without NUL characters")
+WORD = whole_text("[A-Za-z0-9_]+", "letters, digits and underscores")
+_NOT_BLANK = whole_text(
+    f"[{_SPACE}]*{_VISIBLE}[^{_CONTROL}]*", "one line of text that is not blank"
+)
+_TRIMMED = whole_text(
+    f"{_VISIBLE}(?:[^{_CONTROL}]*{_VISIBLE})?", "one line of text, with no space at either end"
+)
 
 Name = Annotated[str, Meta(max_length=100, pattern=_TRIMMED)]
 Label = Annotated[str, Meta(max_length=255, pattern=_NOT_BLANK)]
@@ -45,7 +73,12 @@ def decode(body: bytes, shape: type[T]) -> T:
     except msgspec.DecodeError as error:
         raise Refusal(f"The body is not JSON. {error}.", code="malformed_json") from None
     except RecursionError:
-        raise Invalid("The body is nested too deeply.", code="too_deep") from None
+        raise too_deep(None) from None
+
+
+def too_deep(field: str | None) -> Invalid:
+    problem = f"The limit is {MAX_DATA_DEPTH} levels of nesting."
+    return Invalid(f"{field}: {problem}" if field else problem, field=field, code="too_deep")
 
 
 def convert(value: Any, shape: Any, *, within: str | None = None, from_text: bool = False) -> Any:
@@ -70,9 +103,19 @@ def _invalid(error: msgspec.ValidationError, within: str | None) -> Invalid:
     if named := re.fullmatch(r"Object (contains unknown|missing required) field `(.*)`", problem):
         path.append(named[2][:100])
         problem = "Unknown field" if "unknown" in named[1] else "This field is required"
-    for pattern, meaning in _PATTERN_MEANINGS.items():
+    elif bound := _BOUND.fullmatch(problem):
+        problem = _bound_in_words(*bound.groups())
+    for pattern, meaning in PATTERN_MEANINGS.items():
         if problem.endswith(repr(pattern)):
-            problem = meaning
+            problem = f"Expected {meaning}"
     field = ".".join(filter(None, path)).replace(".[", "[") or None
     problem = problem[:300].rstrip(".")
     return Invalid(f"{field}: {problem}." if field else f"{problem}.", field=field)
+
+
+def _bound_in_words(kind: str, of_length: str | None, comparison: str, bound: str) -> str:
+    number = f"{float(bound) if '.' in bound else int(bound):,}".removesuffix(".0")
+    if of_length and (comparison, number) == (">=", "1"):
+        return "This may not be empty"
+    lead = {"<=": "The limit is", ">=": "The minimum is", ">": "This must be above"}[comparison]
+    return f"{lead} {number} {_UNITS.get(kind, '') if of_length else ''}".rstrip()

@@ -8,9 +8,23 @@ from yarl import URL
 from app.channels.guard import is_allowed
 from app.errors import Invalid
 from app.settings import Network
+from app.validation import whole_text
 
-_HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]{1,100}")
-_HEADER_VALUE = re.compile(r"[\x20-\x7e]{0,4096}")
+MAX_HEADER_NAME_LENGTH = 100
+MAX_HEADER_VALUE_LENGTH = 4096
+
+_HEADER_NAME = re.compile(whole_text(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+", "a header's name"))
+_HEADER_VALUE = re.compile(whole_text(r"[\x20-\x7e]*", "printable ASCII"))
+# What `check_headers` allows. Its errors can name the header at fault, which msgspec's cannot.
+HEADERS_SCHEMA = {
+    "propertyNames": {"pattern": _HEADER_NAME.pattern, "maxLength": MAX_HEADER_NAME_LENGTH},
+    "additionalProperties": {
+        "type": "string",
+        "pattern": _HEADER_VALUE.pattern,
+        "maxLength": MAX_HEADER_VALUE_LENGTH,
+    },
+}
+
 _HOST = re.compile(r"([a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}\.?|[0-9a-f:.]+")
 _OUR_HEADERS = re.compile(
     r"webhook-(id|timestamp|signature)|content-(type|length|encoding)|host|connection"
@@ -50,12 +64,16 @@ def check_url(text: str, allowed_networks: Sequence[Network], field: str) -> Non
 
 def check_headers(headers: Mapping[str, str], field: str = "config.headers") -> None:
     for name, value in headers.items():
-        if not _HEADER_NAME.fullmatch(name):
+        if len(name) > MAX_HEADER_NAME_LENGTH:
+            problem = f"The limit is {MAX_HEADER_NAME_LENGTH} characters in a header's name."
+        elif not _HEADER_NAME.fullmatch(name):
             problem = "A header's name may hold only letters, digits and dashes."
         elif _OUR_HEADERS.fullmatch(name):
             problem = f"{name} is set by Restante."
+        elif len(value) > MAX_HEADER_VALUE_LENGTH:
+            problem = f"The limit is {MAX_HEADER_VALUE_LENGTH:,} characters in the value of {name}."
         elif not _HEADER_VALUE.fullmatch(value):
-            problem = f"The value of {name} must be up to 4,096 printable ASCII characters."
+            problem = f"The value of {name} may hold only printable ASCII characters."
         else:
             continue
         raise Invalid(f"{field}: {problem}", field=field)

@@ -8,7 +8,7 @@ import psycopg
 import sqlalchemy as sa
 
 from app.database import db
-from app.errors import Conflict
+from app.errors import Conflict, Invalid
 
 
 @contextmanager
@@ -25,6 +25,21 @@ def unique(field: str, message: str) -> Iterator[None]:
         if isinstance(error.orig, psycopg.errors.UniqueViolation):
             raise Conflict(message, field=field, code=f"{field}_taken") from None
         raise
+
+
+def require_room(
+    model: Any, tenant_id: str, limit: int, noun: str, *counted: sa.ColumnElement[bool]
+) -> None:
+    """Refuse if the tenant has `limit` such rows. Call it before adding one, then commit.
+
+    Callers take turns until their transaction ends, so that two cannot both get the last place.
+    """
+    turn = sa.func.hashtextextended(f"{model.__tablename__}:{tenant_id}", 0)
+    db.session.execute(sa.select(sa.func.pg_advisory_xact_lock(turn)))
+    rows = sa.select(sa.func.count()).where(model.tenant_id == tenant_id, *counted)
+    if db.session.execute(rows).scalar_one() >= limit:
+        db.session.rollback()
+        raise Invalid(f"The limit is {limit:,} {noun} for a tenant.", code="limit_reached")
 
 
 def assign(row: object, fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,14 +9,16 @@ from msgspec import Meta
 
 from app.channels.phones import not_a_number, tidied
 from app.errors import Invalid, TooLarge
-from app.validation import ANY_TEXT, Input, Label, Line, Name
+from app.validation import ANY_TEXT, MAX_DATA_DEPTH, Input, Label, Line, Name, too_deep
 
 MAX_REQUEST_BYTES = 16 * 1024 * 1024
 MAX_DATA_BYTES = 1024 * 1024
-MAX_DATA_DEPTH = 64
 MAX_BATCH_SIZE = 1000
+# Generous, since Alertmanager does not send a refused group again.
+MAX_ALERTS = 10_000
 
 Severity = Literal["debug", "info", "warning", "error", "critical"]
+Recipient = Annotated[dict[Name, Line], Meta(max_length=10)]
 
 _ESCAPE = re.compile(rb"\\.")
 _SQUARE = bytes.maketrans(b"{}", b"[]")
@@ -24,16 +26,36 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
 class NewMessage(Input):
-    type: Label
-    data: msgspec.Raw = msgspec.Raw()
-    title: Line | None = None
-    body: Annotated[str, Meta(max_length=65_536, pattern=ANY_TEXT)] | None = None
+    type: Annotated[Label, Meta(description="Channels subscribe to it.")]
+    data: Annotated[
+        msgspec.Raw,
+        Meta(
+            description="Any JSON value. It is stored and sent as the bytes you wrote. "
+            f"Up to {MAX_DATA_BYTES:,} bytes and {MAX_DATA_DEPTH} levels."
+        ),
+    ] = msgspec.Raw()
+    title: Annotated[Line | None, Meta(description="Text for people.")] = None
+    body: Annotated[
+        Annotated[str, Meta(max_length=65_536, pattern=ANY_TEXT)] | None,
+        Meta(description="Text for people: what an SMS says."),
+    ] = None
     severity: Severity | None = None
-    to: Annotated[dict[Name, Line], Meta(max_length=10)] | None = None
-    channels: Annotated[list[Name], Meta(min_length=1, max_length=100)] | None = None
-    expires_at: Annotated[datetime, Meta(tz=True)] | None = None
-    dedupe_key: Label | None = None
-    correlation_id: Label | None = None
+    to: Annotated[
+        Recipient | None,
+        Meta(description="A person's addresses, such as `phone`, `email` or `fcm_token`."),
+    ] = None
+    channels: Annotated[
+        Annotated[list[Name], Meta(min_length=1, max_length=100)] | None,
+        Meta(description="Names or ids. The message goes to exactly these."),
+    ] = None
+    expires_at: Annotated[
+        Annotated[datetime, Meta(tz=True)] | None,
+        Meta(description="Unsent by then, a delivery becomes dead letter `expired`."),
+    ] = None
+    dedupe_key: Annotated[Label | None, Meta(description="Marks repeats as duplicates.")] = None
+    correlation_id: Annotated[
+        Label | None, Meta(description="Your own key, for finding the message.")
+    ] = None
 
 
 class NewBatch(Input):
@@ -45,9 +67,8 @@ def check_limits(message: NewMessage, path: str) -> None:
     field, data = f"{path}data", bytes(message.data)
     if len(data) > MAX_DATA_BYTES:
         raise TooLarge(f"{field}: The limit is {MAX_DATA_BYTES:,} bytes.", field=field)
-    if _too_deep(data):
-        problem = f"{field}: The limit is {MAX_DATA_DEPTH} levels of nesting."
-        raise Invalid(problem, field=field, code="too_deep")
+    if _is_too_deep(data):
+        raise too_deep(field)
     if message.expires_at and not 1970 <= message.expires_at.year < 9999:
         field = f"{path}expires_at"
         raise Invalid(f"{field}: Expected a year from 1970 to 9998.", field=field)
@@ -60,7 +81,7 @@ def check_limits(message: NewMessage, path: str) -> None:
             raise not_a_number(f"{path}to.phone") from None
 
 
-def _too_deep(data: bytes) -> bool:
+def _is_too_deep(data: bytes) -> bool:
     if data.count(b"[") + data.count(b"{") <= MAX_DATA_DEPTH:
         return False
     outside_strings = b"".join(_ESCAPE.sub(b"", data).split(b'"')[::2])

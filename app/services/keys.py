@@ -11,10 +11,13 @@ from app.errors import Forbidden, NotFound, Unauthorized
 from app.models import ApiKey, Link, Role, Source
 from app.services import audit
 from app.services.actors import ROLE_PERMISSIONS, Actor, Permission, get_owned
+from app.services.changes import require_room
 from app.services.paging import Page, Paging, paginate
 from app.validation import Input, Label, Name
 
 DEFAULT_SOURCE = "default"
+# Room for every source to have a few, as it must while one is being replaced.
+MAX_KEYS = 5000
 
 # All that ingest needs to know, in one round trip.
 _AUTHENTICATE = f"""
@@ -80,6 +83,8 @@ def add_key(
 ) -> tuple[ApiKey, str]:
     """Add a key to the caller's transaction. Its token can never be read again."""
     actor.require(Permission.MANAGE_KEYS if tenant_id else Permission.MANAGE_TENANTS)
+    if tenant_id:
+        require_room(ApiKey, tenant_id, MAX_KEYS, "unrevoked keys", ApiKey.revoked_at.is_(None))
     token = f"rst_{secrets.token_hex(24)}"
     key = ApiKey(
         tenant_id=tenant_id,

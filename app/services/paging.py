@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
@@ -12,13 +12,17 @@ from msgspec import Meta
 
 from app.database import db
 from app.errors import Invalid
+from app.validation import WORD, convert
 
 T = TypeVar("T")
 
 MAX_PAGE_SIZE = 500
+MAX_CURSOR_LENGTH = 255
+
+Cursor = Annotated[str, Meta(max_length=MAX_CURSOR_LENGTH)]
 
 _KEY_TYPES: dict[type, Any] = {
-    str: Annotated[str, Meta(pattern=r"\A\w*\Z", max_length=64)],
+    str: Annotated[str, Meta(pattern=WORD, max_length=64)],
     int: Annotated[int, Meta(ge=0, le=2**63 - 1)],
     datetime: Annotated[datetime, Meta(tz=True)],
 }
@@ -49,11 +53,14 @@ def read_cursor(paging: Paging, keys: Sequence[Any]) -> tuple[Any, ...] | None:
     """A cursor is only a position: it widens no query, whoever wrote it."""
     if not paging.cursor:
         return None
+    convert(paging.cursor, Cursor, within="cursor")
     shape: Any = tuple.__class_getitem__(tuple(_KEY_TYPES[key.type.python_type] for key in keys))
     try:
         text = base64.urlsafe_b64decode(paging.cursor + "==")
-        return tuple(msgspec.json.decode(text, type=shape))
-    except (ValueError, msgspec.DecodeError):
+        position = msgspec.json.decode(text, type=shape)
+        # PostgreSQL takes fewer offsets than ISO 8601 allows.
+        return tuple(it.astimezone(UTC) if isinstance(it, datetime) else it for it in position)
+    except (ValueError, OverflowError, msgspec.DecodeError):
         raise Invalid("cursor: Pass a page's next_cursor unchanged.", field="cursor") from None
 
 

@@ -14,11 +14,12 @@ from app.errors import Invalid
 from app.models import Source
 from app.services import audit, keys, vault
 from app.services.actors import Actor, Permission, get_owned
-from app.services.changes import assign, unique
+from app.services.changes import assign, require_room, unique
 from app.services.paging import Page, Paging, paginate
 from app.validation import Input, Name, RateLimit, given_fields
 
 DEFAULT_RATE_LIMIT = 100
+MAX_SOURCES = 1000
 # In place of a source's id, on a message that reports an event.
 EVENT_SOURCE = "restante"
 _NAME_TAKEN = "There is already a source with this name."
@@ -50,6 +51,7 @@ class Saved:
 def create_source(actor: Actor, new: NewSource) -> Saved:
     actor.require(Permission.MANAGE_KEYS)
     source = Source(tenant_id=actor.require_tenant(), name=new.name, rate_limit=DEFAULT_RATE_LIMIT)
+    require_room(Source, source.tenant_id, MAX_SOURCES, "sources")
     with unique("name", _NAME_TAKEN):
         db.session.add(source)
         _, secret = _apply(source, given_fields(new))

@@ -10,7 +10,7 @@ from tests.support.clients import PASSWORD
 from tests.support.pipeline import fail
 
 # Receipts are signed by providers; test_receipts.py tries forging them.
-_HAVE_THEIR_OWN_GUARD = ("static", "receipts.receive")
+_HAVE_THEIR_OWN_GUARD = ("static", "receipts.receive", "receipts.handshake")
 
 
 class World:

@@ -10,7 +10,9 @@ from app.blueprints.api import (
     sources,
     tenants,
 )
-from app.blueprints.api.wire import blueprint
+from app.blueprints.api.routing import route
+
+blueprint = route.blueprint
 
 __all__ = [
     "blueprint",

@@ -1,66 +1,89 @@
-from typing import Any
+"""Where messages go."""
 
-from flask import Response, g
+from functools import partial
+from typing import Annotated, Any, TypeVar
 
-from app.blueprints.api.wire import blueprint, body, fields, page_reply, query, reply
+from flask import g
+from msgspec import UNSET
+
+from app.blueprints.api import replies
+from app.blueprints.api.routing import route
 from app.blueprints.urls import public_url
 from app.channels import ADAPTERS
 from app.models import Channel
 from app.services import channel_config, channels, receipts, redaction, rehearsal, vault
+from app.services.incoming import Recipient
+from app.services.paging import Paging
+
+R = TypeVar("R", bound=replies.Channel)
+
+_ONE = "/channels/<id:channel_id>"
+_NAME_TAKEN = {409: "`name_taken`: another channel has this name."}
 
 
-@blueprint.post("/channels")
-def create_channel() -> Response:
-    channel = channels.create_channel(g.actor, body(channels.NewChannel))
+class ChannelTest(rehearsal.Test):
+    to: Annotated[Recipient | None, replies.doc("In place of the default recipient.")] = None
+
+
+@route(
+    "POST",
+    "/channels",
+    "Create a channel",
+    status=201,
+    also=_NAME_TAKEN,
+    example={"name": "orders", "kind": "webhook", "config": {"url": "https://example.com/hooks"}},
+)
+def create_channel(body: channels.NewChannel) -> replies.CreatedChannel:
+    """Without `topics`, a channel gets every type, unless its messages cost money: then none."""
+    channel = channels.create_channel(g.actor, body)
     signing_keys = vault.destination_of(channel).signing_keys
-    secret = {"secret": signing_keys[0].secret} if signing_keys else {}
-    return reply(_present(channel) | secret, 201)
+    secret = signing_keys[0].secret if signing_keys else UNSET
+    return _present(replies.CreatedChannel, channel, secret=secret)
 
 
-@blueprint.get("/channels")
-def list_channels() -> Response:
-    _, paging = query()
-    return page_reply(channels.list_channels(g.actor, paging), _present)
+@route("GET", "/channels", "List channels")
+def list_channels(paging: Paging) -> replies.Page[replies.Channel]:
+    page = channels.list_channels(g.actor, paging)
+    return replies.page_of(page, partial(_present, replies.Channel))
 
 
-@blueprint.get("/channels/<id:channel_id>")
-def get_channel(channel_id: str) -> Response:
-    return reply(_present(channels.get_live_channel(g.actor, channel_id)))
+@route("GET", _ONE, "Get a channel")
+def get_channel(channel_id: str) -> replies.Channel:
+    return _present(replies.Channel, channels.get_live_channel(g.actor, channel_id))
 
 
-@blueprint.patch("/channels/<id:channel_id>")
-def update_channel(channel_id: str) -> Response:
-    channel, _ = channels.update_channel(g.actor, channel_id, body(channels.ChannelChanges))
-    return reply(_present(channel))
+@route("PATCH", _ONE, "Change a channel", also=_NAME_TAKEN, example={"topics": ["order.*"]})
+def update_channel(channel_id: str, body: channels.ChannelChanges) -> replies.Channel:
+    """What is left out stays as it is. If the host changes, secrets must be given anew."""
+    channel, _ = channels.update_channel(g.actor, channel_id, body)
+    return _present(replies.Channel, channel)
 
 
-@blueprint.delete("/channels/<id:channel_id>")
-def delete_channel(channel_id: str) -> Response:
+@route("DELETE", _ONE, "Delete a channel", status=204)
+def delete_channel(channel_id: str) -> None:
+    """Its deliveries stay, and those that were pending become dead letters."""
     channels.delete_channel(g.actor, channel_id)
-    return Response(status=204)
 
 
-@blueprint.post("/channels/<id:channel_id>/rotate-secret")
-def rotate_secret(channel_id: str) -> Response:
-    return reply({"secret": channels.rotate_secret(g.actor, channel_id)})
+@route("POST", f"{_ONE}/rotate-secret", "Rotate a signing secret")
+def rotate_secret(channel_id: str) -> replies.SigningSecret:
+    """The old secret goes on signing beside the new one for a while."""
+    return replies.SigningSecret(channels.rotate_secret(g.actor, channel_id))
 
 
-@blueprint.post("/channels/<id:channel_id>/test")
-def test_channel(channel_id: str) -> Response:
-    outcome = rehearsal.send_test(g.actor, channel_id, body(rehearsal.Test))
+@route("POST", f"{_ONE}/test", "Test a channel", also={429: "Other tests are under way."})
+def test_channel(channel_id: str, body: ChannelTest) -> replies.TestResult:
+    """One try, now, even on a paused or inactive channel. It makes no delivery."""
+    outcome = rehearsal.send_test(g.actor, channel_id, body)
     text = redaction.reply_text(outcome.reply) if outcome.reply else None
-    result = fields(outcome, "cause error status_code duration_ms")
-    return reply({"ok": outcome.cause is None, **result, "reply": text})
+    return replies.TestResult.of(outcome, ok=outcome.cause is None, reply=text)
 
 
-def _present(channel: Channel) -> dict[str, Any]:
-    return fields(
+def _present(shape: type[R], channel: Channel, **more: Any) -> R:
+    return shape.of(
         channel,
-        "id tenant_id name topics active paused locked retry_schedule max_in_flight "
-        "resend_unknown fallback_channel_id fallback_after_seconds fallback_only "
-        "min_severity send_duplicates block_types block_titles created_at",
-    ) | {
-        "kind": ADAPTERS[channel.adapter].kind,
-        "config": channel_config.public_config(channel),
-        "receipt_url": receipts.url_for_channel(channel, public_url()),
-    }
+        kind=ADAPTERS[channel.adapter].kind,
+        config=channel_config.public_config(channel),
+        receipt_url=receipts.url_for_channel(channel, public_url()),
+        **more,
+    )

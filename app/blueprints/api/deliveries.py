@@ -1,44 +1,50 @@
-from collections.abc import Mapping
+"""One message to one channel. A delivery whose status is `failed` is a dead letter."""
+
 from dataclasses import replace
-from typing import Annotated, Any
+from functools import partial
+from typing import Annotated, Any, TypeVar
 
 import msgspec
-from flask import Response, g
+from flask import g
 from msgspec import Meta
 
-from app.blueprints.api.wire import blueprint, body, fields, page_reply, query, reply
+from app.blueprints.api import replies
+from app.blueprints.api.filters import DeliveryFilters
+from app.blueprints.api.replies import doc
+from app.blueprints.api.routing import route
 from app.errors import Invalid
 from app.models import Attempt
 from app.services import channels, deliveries, redaction, replay, triage
 from app.services.actors import Permission
 from app.services.filters import DeliveryFilter, parse_filter
+from app.services.paging import Paging
 from app.settings import current_settings
-from app.validation import Input, Label, Line
+from app.validation import Input, Line
 
-_FILTERS = ("status", "channel_id", "cause", "type", "from", "to", "q")
+R = TypeVar("R", bound=replies.Delivery)
+
+_ONE = "/deliveries/<id:delivery_id>"
 _ACTION = f"<any({', '.join(triage.ACTIONS)}):action>"
+
+_Reason = Annotated[Line | None, doc("For the audit log.")]
 
 
 class Reasoned(Input):
-    reason: Line | None = None
+    reason: _Reason = None
 
 
-class Selection(Reasoned):
+class Selection(DeliveryFilters):
     """The list's filters, as the body of a bulk action."""
 
-    status: Label | None = None
-    channel_id: Label | None = None
-    cause: Label | None = None
-    type: Label | None = None
-    since: Label | None = msgspec.field(default=None, name="from")
-    to: Label | None = None
-    q: Label | None = None
-    all: bool = False
-    include_possible_duplicates: bool = False
+    reason: _Reason = None
+    all: Annotated[bool, doc("Must be true if no filter but `status` is given.")] = False
+    include_possible_duplicates: Annotated[
+        bool, doc("Also replay what the recipient may have already.")
+    ] = False
 
     def filter(self, channel_id: str | None = None) -> DeliveryFilter:
         g.actor.require(Permission.REPLAY)
-        where = _filter(msgspec.to_builtins(self))
+        where = _filter(self)
         if channel_id:
             channel = channels.get_channel(g.actor, channel_id)
             if where.channel_id not in (None, channel.id):
@@ -50,65 +56,107 @@ class Selection(Reasoned):
 
 
 class BulkRetry(Selection):
-    limit: Annotated[int, Meta(ge=1)] | None = None
+    limit: Annotated[
+        Annotated[int, Meta(ge=1)] | None, doc("The most to replay. The server has its own cap.")
+    ] = None
 
 
-def _filter(values: Mapping[str, str]) -> DeliveryFilter:
-    return parse_filter(g.actor, {**values, "channel": values.get("channel_id")})
+def _filter(filters: DeliveryFilters) -> DeliveryFilter:
+    return parse_filter(g.actor, msgspec.to_builtins(filters) | {"channel": filters.channel_id})
 
 
-@blueprint.get("/deliveries")
-def list_deliveries() -> Response:
-    values, paging = query(*_FILTERS)
-    return page_reply(deliveries.list_deliveries(g.actor, _filter(values), paging), _present)
+@route("GET", "/deliveries", "List deliveries")
+def list_deliveries(filters: DeliveryFilters, paging: Paging) -> replies.Page[replies.Delivery]:
+    """The order, `from` and `to` go by `updated_at`, which for a dead letter is when it failed."""
+    page = deliveries.list_deliveries(g.actor, _filter(filters), paging)
+    return replies.page_of(page, partial(_present, replies.Delivery))
 
 
-@blueprint.get("/deliveries/<id:delivery_id>")
-def get_delivery(delivery_id: str) -> Response:
+@route("GET", _ONE, "Get a delivery")
+def get_delivery(delivery_id: str) -> replies.FullDelivery:
     listed = deliveries.get_delivery(g.actor, delivery_id)
     history = [_present_attempt(each) for each in deliveries.attempts_of(listed.delivery)]
-    return reply(_present(listed) | {"history": history})
+    return _present(replies.FullDelivery, listed, history=history)
 
 
-@blueprint.post("/deliveries/<id:delivery_id>/retry")
-def retry_delivery(delivery_id: str) -> Response:
-    replay.replay_one(g.actor, delivery_id, body(Reasoned).reason)
-    return reply(_present(deliveries.get_delivery(g.actor, delivery_id)), 202)
+@route(
+    "POST",
+    f"{_ONE}/retry",
+    "Replay a dead letter",
+    status=202,
+    also={409: "It cannot be replayed. The code says why, as `not_failed` or `channel_inactive`."},
+)
+def retry_delivery(delivery_id: str, body: Reasoned) -> replies.Delivery:
+    replay.replay_one(g.actor, delivery_id, body.reason)
+    return _present(replies.Delivery, deliveries.get_delivery(g.actor, delivery_id))
 
 
-@blueprint.post("/deliveries/retry")
-@blueprint.post("/channels/<id:channel_id>/deliveries/retry")
-def retry_deliveries(channel_id: str | None = None) -> Response:
-    asked, cap = body(BulkRetry), current_settings().bulk_retry_limit
-    limit = min(asked.limit or cap, cap)
-    result = replay.replay_matching(g.actor, asked.filter(channel_id), limit, asked.reason)
-    return reply(result.summary() | {"to": result.until}, 202)
+@route(
+    "POST",
+    "/deliveries/retry",
+    "Replay dead letters",
+    status=202,
+    example={"cause": "http_5xx", "from": "2h"},
+)
+def retry_deliveries(body: BulkRetry) -> replies.Replayed:
+    """While `has_more` is true, call again with the reply's `to`. For very many, start a replay."""
+    return _retry_matching(body, body.filter())
 
 
-@blueprint.post(f"/deliveries/<id:delivery_id>/{_ACTION}")
-def act_on_delivery(delivery_id: str, action: str) -> Response:
-    triage.apply_to_one(g.actor, triage.ACTIONS[action], delivery_id, body(Reasoned).reason)
-    return reply(_present(deliveries.get_delivery(g.actor, delivery_id)))
+@route(
+    "POST",
+    "/channels/<id:channel_id>/deliveries/retry",
+    "Replay a channel's dead letters",
+    status=202,
+)
+def retry_channel_deliveries(channel_id: str, body: BulkRetry) -> replies.Replayed:
+    return _retry_matching(body, body.filter(channel_id))
 
 
-@blueprint.post(f"/deliveries/{_ACTION}")
-def act_on_deliveries(action: str) -> Response:
-    asked = body(Selection)
-    done = triage.apply_to_matching(g.actor, triage.ACTIONS[action], asked.filter(), asked.reason)
-    return reply({"changed": done.count})
+@route(
+    "POST",
+    f"{_ONE}/{_ACTION}",
+    {
+        "dismiss": "Dismiss a dead letter",
+        "restore": "Restore a dismissed delivery",
+        "cancel": "Cancel a pending delivery",
+        "send_now": "Send a pending delivery now",
+    },
+    also={409: "The delivery does not have the status that this applies to."},
+)
+def act_on_delivery(delivery_id: str, action: str, body: Reasoned) -> replies.Delivery:
+    triage.apply_to_one(g.actor, triage.ACTIONS[action], delivery_id, body.reason)
+    return _present(replies.Delivery, deliveries.get_delivery(g.actor, delivery_id))
 
 
-def _present(listed: deliveries.Listed) -> dict[str, Any]:
-    return fields(
-        listed.delivery,
-        "id tenant_id message_id channel_id type status cause last_error attempts retry_count "
-        "retried_by retried_at provider_message_id sent_at fallback_due_at fallback_id "
-        "created_at updated_at",
-    ) | {"next_attempt_at": listed.next_try_at, "payload_preview": listed.preview}
+@route(
+    "POST",
+    f"/deliveries/{_ACTION}",
+    {
+        "dismiss": "Dismiss dead letters",
+        "restore": "Restore dismissed deliveries",
+        "cancel": "Cancel pending deliveries",
+        "send_now": "Send pending deliveries now",
+    },
+    example={"type": "order.created"},
+)
+def act_on_deliveries(action: str, body: Selection) -> replies.Changed:
+    done = triage.apply_to_matching(g.actor, triage.ACTIONS[action], body.filter(), body.reason)
+    return replies.Changed(done.count)
 
 
-def _present_attempt(attempt: Attempt) -> dict[str, Any]:
-    return fields(
-        attempt,
-        "number retry_count started_at recovery outcome cause error status_code duration_ms",
-    ) | {"reply": redaction.reply_text(attempt.reply) if attempt.reply else None}
+def _retry_matching(asked: BulkRetry, where: DeliveryFilter) -> replies.Replayed:
+    cap = current_settings().bulk_retry_limit
+    result = replay.replay_matching(g.actor, where, min(asked.limit or cap, cap), asked.reason)
+    return replies.Replayed(**result.summary(), to=result.until)
+
+
+def _present(shape: type[R], listed: deliveries.Listed, **more: Any) -> R:
+    return shape.of(
+        listed.delivery, next_attempt_at=listed.next_try_at, payload_preview=listed.preview, **more
+    )
+
+
+def _present_attempt(attempt: Attempt) -> replies.Attempt:
+    text = redaction.reply_text(attempt.reply) if attempt.reply else None
+    return replies.Attempt.of(attempt, reply=text)

@@ -1,30 +1,27 @@
-from typing import Any
+"""A tenant's API keys."""
 
-from flask import Response, g
+from flask import g
 
-from app.blueprints.api.wire import blueprint, body, fields, page_reply, query, reply
-from app.models import ApiKey
+from app.blueprints.api import replies
+from app.blueprints.api.routing import route
 from app.services import keys
+from app.services.paging import Paging
 
 
-@blueprint.post("/keys")
-def create_key() -> Response:
+@route("POST", "/keys", "Create a key", status=201, example={"name": "deploy"})
+def create_key(body: keys.NewKey) -> replies.CreatedKey:
     # A staff key must name a tenant: forgetting the header must not mint another staff key.
     g.actor.require_tenant()
-    key, token = keys.create_key(g.actor, body(keys.NewKey))
-    return reply(_present(key) | {"api_key": token}, 201)
+    key, token = keys.create_key(g.actor, body)
+    return replies.CreatedKey.of(key, api_key=token)
 
 
-@blueprint.get("/keys")
-def list_keys() -> Response:
-    _, paging = query()
-    return page_reply(keys.list_keys(g.actor, paging), _present)
+@route("GET", "/keys", "List keys")
+def list_keys(paging: Paging) -> replies.Page[replies.Key]:
+    return replies.page_of(keys.list_keys(g.actor, paging), replies.Key.of)
 
 
-@blueprint.delete("/keys/<id:key_id>")
-def revoke_key(key_id: str) -> Response:
-    return reply(_present(keys.revoke_key(g.actor, key_id)))
-
-
-def _present(key: ApiKey) -> dict[str, Any]:
-    return fields(key, "id tenant_id source_id name hint created_at last_used_at revoked_at")
+@route("DELETE", "/keys/<id:key_id>", "Revoke a key")
+def revoke_key(key_id: str) -> replies.Key:
+    """It stops working at once, and stays in the list."""
+    return replies.Key.of(keys.revoke_key(g.actor, key_id))

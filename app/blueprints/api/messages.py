@@ -1,83 +1,104 @@
+"""What sources send. A 202 means that the message is committed, and will not be lost."""
+
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
-from flask import Response, g, request
+from flask import g
+from msgspec import Meta
 
-from app.blueprints.api.wire import blueprint, fields, header, page_reply, query, reply
+from app.blueprints.api import replies
+from app.blueprints.api.filters import MessageFilters
+from app.blueprints.api.routing import route
 from app.models import Delivery, Message
-from app.services import alerts, cascade, ingest, keys, messages, redaction, signatures
-from app.services.incoming import NewBatch, NewMessage
+from app.services import alerts, cascade, ingest, messages, redaction
+from app.services.incoming import MAX_ALERTS, NewBatch, NewMessage
 from app.services.keys import Sender
-from app.validation import decode
+from app.services.paging import Paging
 
-T = TypeVar("T")
+R = TypeVar("R", bound=replies.Message)
 
-
-def _signed_body(shape: type[T]) -> tuple[Sender, T]:
-    sender, raw = keys.sender_of(g.actor, g.sender), request.get_data(cache=False)
-    headers: Any = request.headers
-    signatures.check_signature(sender, headers, raw)
-    return sender, decode(raw or b"{}", shape)
-
-
-@blueprint.post("/messages")
-def send_message() -> Response:
-    sender, message = _signed_body(NewMessage)
-    [accepted] = ingest.accept(sender, [message], header("Idempotency-Key"))
-    return reply(accepted, 202)
+_EXAMPLE = {"type": "order.created", "data": {"order_id": 1}}
+_REFUSALS = {
+    409: "`idempotency_conflict`: the key has been used with another body.",
+    429: "The source or the tenant is past its rate limit.",
+}
 
 
-@blueprint.post("/messages/batch")
-def send_batch() -> Response:
-    sender, batch = _signed_body(NewBatch)
-    results = ingest.accept(sender, batch.messages, header("Idempotency-Key"), batch=True)
-    return reply({"results": results}, 202)
+class AlertGroup(alerts.Notification):
+    alerts: Annotated[
+        list[dict[str, Any]],
+        Meta(max_length=MAX_ALERTS, description="Each needs a `status`, and may have `labels`."),
+    ]
 
 
-@blueprint.route("/alerts/<any(alertmanager, grafana):transport>", methods=["POST", "PUT"])
-def send_alerts(transport: str) -> Response:
-    sender, notification = _signed_body(alerts.Notification)
-    return reply({"results": alerts.accept_alerts(sender, notification, transport)}, 202)
+@route("POST", "/messages", "Send a message", status=202, also=_REFUSALS, example=_EXAMPLE)
+def send_message(sender: Sender, body: NewMessage, idempotency_key: str | None) -> ingest.Accepted:
+    """It goes to the channels that it names, else to those whose `topics` match its type."""
+    [accepted] = ingest.accept(sender, [body], idempotency_key)
+    return accepted
 
 
-@blueprint.get("/messages")
-def list_messages() -> Response:
-    page = messages.list_messages(g.actor, *query(*messages.FILTER_NAMES))
+@route(
+    "POST",
+    "/messages/batch",
+    "Send a batch",
+    status=202,
+    also=_REFUSALS,
+    example={"messages": [_EXAMPLE]},
+)
+def send_batch(sender: Sender, body: NewBatch, idempotency_key: str | None) -> replies.Results:
+    """A batch is accepted whole or refused whole. An error's `field` names the item at fault."""
+    return replies.Results(ingest.accept(sender, body.messages, idempotency_key, batch=True))
+
+
+@route(
+    "POST PUT",
+    "/alerts/<any(alertmanager, grafana):transport>",
+    {"alertmanager": "Send Alertmanager's alerts", "grafana": "Send Grafana's alerts"},
+    status=202,
+    example={"alerts": [{"status": "firing", "labels": {"alertname": "DiskFull"}}]},
+)
+def send_alerts(transport: str, sender: Sender, body: AlertGroup) -> replies.Results:
+    """Each alert becomes an `alert.firing` or `alert.resolved`. A rate limit answers 503."""
+    return replies.Results(alerts.accept_alerts(sender, body, transport))
+
+
+@route("GET", "/messages", "List messages")
+def list_messages(filters: MessageFilters, paging: Paging) -> replies.Page[replies.Message]:
+    page = messages.list_messages(g.actor, msgspec.to_builtins(filters), paging)
     deliveries = messages.deliveries_of(page.items)
-    return page_reply(page, lambda message: _present(message, deliveries[message.id]))
+    return replies.page_of(page, lambda it: _present(replies.Message, it, deliveries[it.id]))
 
 
-@blueprint.get("/messages/<id:message_id>")
-def get_message(message_id: str) -> Response:
+@route("GET", "/messages/<id:message_id>", "Get a message")
+def get_message(message_id: str) -> replies.FullMessage:
     message = messages.get_message(g.actor, message_id)
-    data = redaction.redact_json(message.data.decode()) if message.data else "null"
-    return reply(
-        _present(message, messages.deliveries_of([message])[message.id])
-        | {
-            "title": message.title and redaction.redact_text(message.title),
-            "body": message.body and redaction.redact_text(message.body),
-            "data": msgspec.Raw(data),
-            "skipped": [
-                {"channel_id": channel.channel_id, "reason": reason}
-                for channel, reason in messages.skipped_channels(message)
-            ],
-        }
+    return _present(
+        replies.FullMessage,
+        message,
+        messages.deliveries_of([message])[message.id],
+        title=message.title and redaction.redact_text(message.title),
+        body=message.body and redaction.redact_text(message.body),
+        data=msgspec.Raw(redaction.redact_json(message.data.decode()) if message.data else "null"),
+        skipped=[
+            replies.SkippedChannel(channel.channel_id, reason)
+            for channel, reason in messages.skipped_channels(message)
+        ],
     )
 
 
-@blueprint.post("/messages/<id:message_id>/ack")
-def acknowledge(message_id: str) -> Response:
-    return reply(fields(cascade.acknowledge(g.actor, message_id), "id acknowledged_at"))
+@route("POST", "/messages/<id:message_id>/ack", "Acknowledge a message")
+def acknowledge(message_id: str) -> replies.Acknowledgement:
+    """The recipient has the message, so no fallback of it fires from now on."""
+    return replies.Acknowledgement.of(cascade.acknowledge(g.actor, message_id))
 
 
-def _present(message: Message, deliveries: Sequence[Delivery]) -> dict[str, Any]:
-    return fields(
+def _present(shape: type[R], message: Message, deliveries: Sequence[Delivery], **more: Any) -> R:
+    return shape.of(
         message,
-        "id tenant_id source_id type severity correlation_id dedupe_key dedupe_count collapsed "
-        "idempotency_key expires_at acknowledged_at created_at",
-    ) | {
-        "to": message.recipient,
-        "channels": message.named_channels,
-        "deliveries": [fields(each, "id channel_id status cause") for each in deliveries],
-    }
+        to=message.recipient,
+        channels=message.named_channels,
+        deliveries=[replies.DeliveryState.of(each) for each in deliveries],
+        **more,
+    )

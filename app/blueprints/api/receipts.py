@@ -1,23 +1,45 @@
 """Providers' receipts. These routes take no API key: each provider proves itself its own way."""
 
-from flask import Blueprint, Response, request
+from flask import Response, request
 
-from app.blueprints.api.wire import reply
+from app.blueprints.api import replies
+from app.blueprints.api.routing import Routes
 from app.blueprints.urls import public_url
 from app.channels.receipts import Callback
 from app.services import receipts
 
-blueprint = Blueprint("receipts", __name__)
+route = Routes("receipts", url_prefix=None)
+blueprint = route.blueprint
 
 MAX_BYTES = 4 * 1024 * 1024
 
+_PATH = receipts.path("<id:channel_id>")
+_FORGED = {401: "The provider's signature or token is wrong."}
 
-@blueprint.route(receipts.path("<id:channel_id>"), methods=["GET", "POST"])
-def receive(channel_id: str) -> Response:
-    request.max_content_length = MAX_BYTES
+
+@route(
+    "POST",
+    _PATH,
+    "Report on a delivery",
+    also=_FORGED,
+    max_bytes=MAX_BYTES,
+    example={"status": "delivered", "message_id": "SM123"},
+)
+def receive(channel_id: str, body: bytes) -> replies.Receipts:
+    """The body and its signature are the provider's own.
+
+    The example is the SMS gateway's, which also sends `Authorization: Bearer` and its `token`.
+    """
+    return replies.Receipts(receipts.receive(channel_id, _callback(body)))
+
+
+@route("GET", _PATH, "Verify a receipt URL", also=_FORGED, media_type="text/plain")
+def handshake(channel_id: str) -> Response:
+    """WhatsApp calls this with `hub.mode`, `hub.verify_token` and `hub.challenge` in the query."""
+    return Response(receipts.handshake(channel_id, _callback(b"")), mimetype="text/plain")
+
+
+def _callback(body: bytes) -> Callback:
     url = public_url() + request.full_path.removesuffix("?")
     headers = {name.lower(): value for name, value in request.headers.items()}
-    callback = Callback(url, request.args, headers, request.get_data())
-    if request.method == "POST":
-        return reply({"receipts": receipts.receive(channel_id, callback)})
-    return Response(receipts.handshake(channel_id, callback), mimetype="text/plain")
+    return Callback(url, request.args, headers, body)

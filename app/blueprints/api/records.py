@@ -1,20 +1,22 @@
-from flask import Response, g
+"""What happened, and who did it."""
 
-from app.blueprints.api.wire import blueprint, fields, page_reply, query
+from flask import g
+
+from app.blueprints.api import replies
+from app.blueprints.api.filters import AuditFilters, EventFilters
+from app.blueprints.api.routing import route
 from app.services import audit, events
+from app.services.paging import Paging
 
 
-@blueprint.get("/audit")
-def list_audit() -> Response:
-    filters, paging = query("action", "resource_id")
-    names = "tenant_id actor actor_name action resource_type resource_id details created_at"
-    page = audit.list_entries(g.actor, paging, filters.get("action"), filters.get("resource_id"))
-    return page_reply(page, lambda entry: fields(entry, names))
+@route("GET", "/audit", "List the audit log")
+def list_audit(filters: AuditFilters, paging: Paging) -> replies.Page[replies.AuditEntry]:
+    page = audit.list_entries(g.actor, paging, filters.action, filters.resource_id)
+    return replies.page_of(page, replies.AuditEntry.of)
 
 
-@blueprint.get("/events")
-def list_events() -> Response:
-    filters, paging = query("type", "delivery_id")
-    names = "id tenant_id type delivery_id retry_count status cause correlation_id created_at"
-    page = events.list_events(g.actor, paging, **filters)
-    return page_reply(page, lambda event: fields(event, names))
+@route("GET", "/events", "List events")
+def list_events(filters: EventFilters, paging: Paging) -> replies.Page[replies.Event]:
+    """An event says what became of a delivery."""
+    page = events.list_events(g.actor, paging, filters.type, filters.delivery_id)
+    return replies.page_of(page, replies.Event.of)

@@ -1,9 +1,16 @@
-from flask import Response, g
+"""Replays of any size, carried out in the background at a pace that you set."""
 
+from flask import g
+
+from app.blueprints.api import replies
 from app.blueprints.api.deliveries import Selection
-from app.blueprints.api.wire import blueprint, body, page_reply, query, reply
+from app.blueprints.api.routing import route
 from app.services import runs
+from app.services.paging import Paging
 from app.validation import Input
+
+_ONE = "/replays/<id:run_id>"
+_WRONG_STATE = {409: "The replay's state rules this out."}
 
 
 class NewReplay(Selection):
@@ -14,32 +21,49 @@ class Pace(Input):
     rate: runs.Rate | None
 
 
-@blueprint.post("/replays")
-def start_replay() -> Response:
-    asked = body(NewReplay)
-    run = runs.start_run(g.actor, asked.filter(), asked.rate, asked.reason)
-    return reply(runs.get_progress(g.actor, run.id).summary(), 202)
+class NoFields(Input):
+    pass
 
 
-@blueprint.get("/replays")
-def list_replays() -> Response:
-    _, paging = query()
-    return page_reply(runs.list_runs(g.actor, paging), runs.Progress.summary)
+@route("POST", "/replays", "Start a replay", status=202, example={"from": "1d", "rate": 50})
+def start_replay(body: NewReplay) -> replies.Replay:
+    """It takes what had failed when it started, and holds a channel that still fails."""
+    return get_replay(runs.start_run(g.actor, body.filter(), body.rate, body.reason).id)
 
 
-@blueprint.get("/replays/<id:run_id>")
-def get_replay(run_id: str) -> Response:
-    return reply(runs.get_progress(g.actor, run_id).summary())
+@route("GET", "/replays", "List replays")
+def list_replays(paging: Paging) -> replies.Page[replies.Replay]:
+    return replies.page_of(runs.list_runs(g.actor, paging), _present)
 
 
-@blueprint.patch("/replays/<id:run_id>")
-def pace_replay(run_id: str) -> Response:
-    runs.pace_run(g.actor, run_id, body(Pace).rate)
+@route("GET", _ONE, "Get a replay")
+def get_replay(run_id: str) -> replies.Replay:
+    return _present(runs.get_progress(g.actor, run_id))
+
+
+@route("PATCH", _ONE, "Change a replay's pace", also=_WRONG_STATE, example={"rate": 10})
+def pace_replay(run_id: str, body: Pace) -> replies.Replay:
+    runs.pace_run(g.actor, run_id, body.rate)
     return get_replay(run_id)
 
 
-@blueprint.post(f"/replays/<id:run_id>/<any({', '.join(runs.COMMANDS)}):command>")
-def command_replay(run_id: str, command: str) -> Response:
-    body(Input)
+@route(
+    "POST",
+    f"{_ONE}/<any({', '.join(runs.COMMANDS)}):command>",
+    {
+        "pause": "Pause a replay",
+        "resume": "Resume a replay, and try held channels again",
+        "force": "Replay held channels, whatever fails",
+        "cancel": "Cancel a replay",
+    },
+    also=_WRONG_STATE,
+)
+def command_replay(run_id: str, command: str, body: NoFields) -> replies.Replay:
     runs.command_run(g.actor, run_id, command)
     return get_replay(run_id)
+
+
+def _present(progress: runs.Progress) -> replies.Replay:
+    summary = progress.summary()
+    held = [replies.HeldChannel(**each) for each in summary.pop("held")]
+    return replies.Replay(**summary, held=held)

@@ -1,50 +1,44 @@
-from typing import Any
+"""Named senders, each with its own keys, rate limit and rules for duplicates."""
 
-from flask import Response, g
+from flask import g
+from msgspec import UNSET
 
-from app.blueprints.api.wire import blueprint, body, fields, page_reply, query, reply
-from app.models import Source
+from app.blueprints.api import replies
+from app.blueprints.api.routing import route
 from app.services import sources
+from app.services.paging import Paging
+
+_ONE = "/sources/<id:source_id>"
+_NAME_TAKEN = {409: "`name_taken`: another source has this name."}
 
 
-@blueprint.post("/sources")
-def create_source() -> Response:
-    saved = sources.create_source(g.actor, body(sources.NewSource))
-    return reply(_present_saved(saved), 201)
+@route("POST", "/sources", "Create a source", status=201, also=_NAME_TAKEN, example={"name": "app"})
+def create_source(body: sources.NewSource) -> replies.SavedSource:
+    return _present_saved(sources.create_source(g.actor, body))
 
 
-@blueprint.get("/sources")
-def list_sources() -> Response:
-    _, paging = query()
-    return page_reply(sources.list_sources(g.actor, paging), _present)
+@route("GET", "/sources", "List sources")
+def list_sources(paging: Paging) -> replies.Page[replies.Source]:
+    return replies.page_of(sources.list_sources(g.actor, paging), replies.Source.of)
 
 
-@blueprint.get("/sources/<id:source_id>")
-def get_source(source_id: str) -> Response:
-    return reply(_present(sources.get_source(g.actor, source_id)))
+@route("GET", _ONE, "Get a source")
+def get_source(source_id: str) -> replies.Source:
+    return replies.Source.of(sources.get_source(g.actor, source_id))
 
 
-@blueprint.patch("/sources/<id:source_id>")
-def update_source(source_id: str) -> Response:
-    return reply(
-        _present_saved(sources.update_source(g.actor, source_id, body(sources.SourceChanges)))
-    )
+@route("PATCH", _ONE, "Change a source", also=_NAME_TAKEN, example={"rate_limit": 500})
+def update_source(source_id: str, body: sources.SourceChanges) -> replies.SavedSource:
+    return _present_saved(sources.update_source(g.actor, source_id, body))
 
 
-@blueprint.delete("/sources/<id:source_id>")
-def delete_source(source_id: str) -> Response:
+@route("DELETE", _ONE, "Delete a source", status=204)
+def delete_source(source_id: str) -> None:
+    """Its keys go with it. Its messages stay."""
     sources.delete_source(g.actor, source_id)
-    return Response(status=204)
 
 
-def _present(source: Source) -> dict[str, Any]:
-    return fields(
-        source,
-        "id tenant_id name rate_limit dedupe_window_seconds dedupe_mode collapse_interval_seconds "
-        "derive_dedupe_key max_connections require_signature created_at",
+def _present_saved(saved: sources.Saved) -> replies.SavedSource:
+    return replies.SavedSource.of(
+        saved.source, api_key=saved.api_key or UNSET, signing_secret=saved.signing_secret or UNSET
     )
-
-
-def _present_saved(saved: sources.Saved) -> dict[str, Any]:
-    shown_once = fields(saved, "api_key signing_secret")
-    return _present(saved.source) | {name: value for name, value in shown_once.items() if value}

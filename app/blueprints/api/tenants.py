@@ -1,40 +1,48 @@
-from typing import Any
+"""Customers. Only a staff key can change them; a tenant's key can read its own."""
 
-from flask import Response, g
+from flask import g
 
-from app.blueprints.api.wire import blueprint, body, fields, page_reply, query, reply
+from app.blueprints.api import replies
+from app.blueprints.api.filters import TenantFilters
+from app.blueprints.api.routing import route
 from app.blueprints.urls import link_url
-from app.models import Tenant
 from app.services import links, tenants
+from app.services.paging import Paging
+
+_ONE = "/tenants/<id:tenant_id>"
+_NAME_TAKEN = {409: "`name_taken`: another tenant has this name."}
 
 
-@blueprint.post("/tenants")
-def create_tenant() -> Response:
-    tenant, token = tenants.create_tenant(g.actor, body(tenants.NewTenant))
-    return reply(_present(tenant) | {"api_key": token}, 201 if token else 200)
+@route(
+    "POST",
+    "/tenants",
+    "Create a tenant",
+    status=201,
+    also={200: "A tenant with this `external_id` existed already.", **_NAME_TAKEN},
+    example={"name": "initech", "external_id": "customer-17"},
+)
+def create_tenant(body: tenants.NewTenant) -> tuple[replies.CreatedTenant, int]:
+    tenant, token = tenants.create_tenant(g.actor, body)
+    return replies.CreatedTenant.of(tenant, api_key=token), 201 if token else 200
 
 
-@blueprint.get("/tenants")
-def list_tenants() -> Response:
-    filters, paging = query("q")
-    return page_reply(tenants.list_tenants(g.actor, paging, filters.get("q")), _present)
+@route("GET", "/tenants", "List tenants")
+def list_tenants(filters: TenantFilters, paging: Paging) -> replies.Page[replies.Tenant]:
+    return replies.page_of(tenants.list_tenants(g.actor, paging, filters.q), replies.Tenant.of)
 
 
-@blueprint.get("/tenants/<id:tenant_id>")
-def get_tenant(tenant_id: str) -> Response:
-    return reply(_present(tenants.find_tenant(g.actor, tenant_id)))
+@route("GET", _ONE, "Get a tenant")
+def get_tenant(tenant_id: str) -> replies.Tenant:
+    return replies.Tenant.of(tenants.find_tenant(g.actor, tenant_id))
 
 
-@blueprint.patch("/tenants/<id:tenant_id>")
-def update_tenant(tenant_id: str) -> Response:
-    return reply(_present(tenants.update_tenant(g.actor, tenant_id, body(tenants.TenantChanges))))
+@route("PATCH", _ONE, "Change a tenant", also=_NAME_TAKEN, example={"rate_limit": 5000})
+def update_tenant(tenant_id: str, body: tenants.TenantChanges) -> replies.Tenant:
+    return replies.Tenant.of(tenants.update_tenant(g.actor, tenant_id, body))
 
 
-@blueprint.post("/tenants/<id:tenant_id>/portal-links")
-def create_portal_link(tenant_id: str) -> Response:
-    link, token = links.portal_link(g.actor, tenant_id, body(links.NewPortalLink))
-    return reply({"url": link_url(token)} | fields(link, "role expires_at"), 201)
-
-
-def _present(tenant: Tenant) -> dict[str, Any]:
-    return fields(tenant, "id name external_id rate_limit suspended created_at")
+@route("POST", f"{_ONE}/portal-links", "Make a portal link", status=201, example={"role": "viewer"})
+def create_portal_link(tenant_id: str, body: links.NewPortalLink) -> replies.PortalLink:
+    """It signs one guest in to the tenant's portal, once."""
+    link, token = links.portal_link(g.actor, tenant_id, body)
+    return replies.PortalLink.of(link, url=link_url(token))

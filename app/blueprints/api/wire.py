@@ -1,67 +1,90 @@
 """What all API routes share: authentication, and reading and writing JSON."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 import msgspec
-from flask import Blueprint, Response, g, request
+from flask import Response, g, request
 from msgspec import Meta
 
 from app.errors import Invalid
-from app.services import keys
+from app.services import keys, signatures
 from app.services.filters import filled
-from app.services.paging import MAX_PAGE_SIZE, Page, Paging
-from app.validation import Label, convert, decode
+from app.services.paging import MAX_PAGE_SIZE, Cursor, Paging
+from app.validation import Input, Label, convert, decode
 
 T = TypeVar("T")
 
-blueprint = Blueprint("api", __name__, url_prefix="/api/v1")
-
-_PageSize = Annotated[int, Meta(ge=1, le=MAX_PAGE_SIZE)]
+PREFIX = "/api/v1"
 
 
-@blueprint.before_request
+@dataclass(frozen=True)
+class Header:
+    name: str
+    description: str
+
+    def read(self) -> str | None:
+        """A blank one, as from an unset variable, is refused: it must not pass for none."""
+        if (value := request.headers.get(self.name)) is None:
+            return None
+        try:
+            # WSGI reads every header as Latin-1.
+            text: str = convert(value.encode("latin-1").decode(), Label, within=self.name)
+        except UnicodeError:
+            raise Invalid(f"{self.name}: Expected UTF-8.", field=self.name) from None
+        return text
+
+
+TENANT = Header("Restante-Tenant", "For a staff key: the name or id of the tenant to act for.")
+IDEMPOTENCY_KEY = Header(
+    "Idempotency-Key", "A repeat under the same key stores nothing, and gets the first reply."
+)
+SIGNATURE_HEADERS = (
+    Header("Restante-Timestamp", "If the source requires a signature: the Unix time in seconds."),
+    Header("Restante-Signature", "With the timestamp: the hex HMAC-SHA256 of `TIMESTAMP:BODY`."),
+)
+
+
+class PageQuery(Input):
+    limit: Annotated[int, Meta(ge=1, le=MAX_PAGE_SIZE, description="Items in a page.")] = (
+        Paging.limit
+    )
+    cursor: Annotated[Cursor | None, Meta(description="The last page's `next_cursor`.")] = None
+
+
 def authenticate() -> None:
     token = keys.bearer_token(request.headers.get("Authorization", ""))
-    g.actor, g.sender = keys.authenticate(token, header("Restante-Tenant"))
+    g.actor, g.sender = keys.authenticate(token, TENANT.read())
     # A filter in the URL of a write would be ignored, and the write would reach too far.
     if request.method != "GET" and request.query_string:
         name = next(iter(request.args), "query")
         raise Invalid(f"{name}: Put this in the JSON body, not in the URL.", field=name)
 
 
-def header(name: str) -> str | None:
-    """A blank one, as from an unset variable, is refused: it must not pass for none."""
-    if (value := request.headers.get(name)) is None:
-        return None
-    # WSGI reads every header as Latin-1.
-    text: str = convert(value.encode("latin-1").decode(errors="replace"), Label, within=name)
-    return text
-
-
-def body(shape: type[T]) -> T:
+def read_body(shape: type[T]) -> T:
     return decode(request.get_data(cache=False) or b"{}", shape)
 
 
-def query(*filters: str) -> tuple[dict[str, str], Paging]:
+def read_signed_body(shape: type[T]) -> tuple[keys.Sender, T]:
+    sender, raw = keys.sender_of(g.actor, g.sender), request.get_data(cache=False)
+    headers: Any = request.headers
+    signatures.check_signature(sender, headers, raw)
+    return sender, decode(raw or b"{}", shape)
+
+
+def read_query(shape: type[Input]) -> tuple[Any, Paging]:
     """A list's filters and paging. An unknown or repeated one is refused, never ignored."""
-    known = (*filters, "limit", "cursor")
+    filters, paging = shape.__struct_encode_fields__, PageQuery.__struct_encode_fields__
+    known = (*filters, *paging)
     for name, values in request.args.lists():
         if name not in known:
             raise Invalid(f"{name}: Unknown filter. Use {', '.join(known)}.", field=name)
         if len(values) > 1 or not (values[0].strip() or name == "cursor"):
             raise Invalid(f"{name}: Give this one value, or leave it out.", field=name)
-    limit = convert(request.args.get("limit") or 50, _PageSize, within="limit", from_text=True)
-    return filled(request.args, filters), Paging(limit, request.args.get("cursor"))
+    given = {name: request.args[name] for name in paging if name in request.args}
+    page = convert(given, PageQuery, from_text=True)
+    return convert(filled(request.args, filters), shape), Paging(page.limit, page.cursor)
 
 
 def reply(value: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(value), status, content_type="application/json")
-
-
-def page_reply(page: Page[T], present: Callable[[T], Any]) -> Response:
-    return reply({"data": [present(item) for item in page.items], "next_cursor": page.next_cursor})
-
-
-def fields(row: object, names: str) -> dict[str, Any]:
-    return {name: getattr(row, name) for name in names.split()}

@@ -18,10 +18,11 @@ from app.channels.http import Http, Reply, Request
 from app.channels.json_api import accepted, dig, json_body, json_headers, refused
 from app.channels.outcome import Outcome, Verdict
 from app.errors import Invalid
-from app.validation import Input, Line
+from app.validation import Input, Line, convert, too_deep
 
 _GOOGLE_TOKEN_URI = "https://oauth2.googleapis.com/token"
 # Bytes for the title, the body and the message's data, within FCM's 4,096, or 2,048 for a topic.
+_KeyFile = Annotated[str, Meta(max_length=20_000)]
 _ROOM = {"token": (500, 1500, 1500), "topic": (300, 600, 600)}
 
 
@@ -49,7 +50,7 @@ def _account(text: str) -> _Account:
 
 class FcmConfig(Input):
     service_account: Annotated[
-        Annotated[str, Meta(max_length=20_000)] | dict[str, Any],
+        _KeyFile | dict[str, Any],
         Meta(title="Service account", description="The whole JSON key file.", extra=SECRET),
     ]
     to: Annotated[
@@ -62,12 +63,17 @@ class FcmConfig(Input):
     base_url: Annotated[Line, Meta(title="API address")] = "https://fcm.googleapis.com"
 
     def __post_init__(self) -> None:
+        name = "config.service_account"
         if isinstance(self.service_account, dict):
-            self.service_account = msgspec.json.encode(self.service_account).decode()
+            try:
+                text = msgspec.json.encode(self.service_account).decode()
+            except RecursionError:
+                raise too_deep(name) from None
+            # It is stored as text, and so must pass as text when it is read again.
+            self.service_account = convert(text, _KeyFile, within=name)
         try:
             _account(self.service_account)
         except Exception:  # The libraries' errors differ, and may quote the key.
-            name = "config.service_account"
             raise Invalid(f"{name}: Expected a service account's JSON key.", field=name) from None
 
     @property

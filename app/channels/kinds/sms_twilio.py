@@ -17,7 +17,7 @@ from app.channels.outcome import Outcome
 from app.channels.phones import PhoneAdapter, PhoneConfig
 from app.channels.receipts import Callback, Receipt, Report, require_match
 from app.errors import Invalid
-from app.validation import Label, Line
+from app.validation import WORD, Label, Line
 
 _OPTED_OUT = "21610"
 _CAUSES = {
@@ -38,7 +38,7 @@ _RETRY_RECEIPTS = "#rc=3&rp=5xx,ct,rt"
 
 
 class TwilioConfig(PhoneConfig, tag_field="provider", tag="twilio"):
-    account_sid: Annotated[str, Meta(title="Account SID", pattern=r"\A\w{1,64}\Z")]
+    account_sid: Annotated[str, Meta(title="Account SID", max_length=64, pattern=WORD)]
     auth_token: Annotated[Credential, Meta(title="Auth token", extra=SECRET)]
     sender: Annotated[
         Label | None, Meta(title="From", description="This, a messaging service, or both.")

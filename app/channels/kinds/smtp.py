@@ -21,8 +21,9 @@ from app.channels.guard import BLOCKED_ERRNO
 from app.channels.http import Http, NoReply
 from app.channels.outcome import Outcome, Verdict
 from app.errors import Invalid
-from app.validation import Input, Label, Line
+from app.validation import Input, Label, Line, whole_text
 
+_HOST = whole_text("[A-Za-z0-9.:-]+", "a host's name or address")
 _PORTS = {"starttls": 587, "tls": 465, "none": 25}
 
 
@@ -39,7 +40,7 @@ def _mailbox(text: str) -> str | None:
 
 
 class EmailConfig(Input):
-    host: Annotated[str, Meta(title="SMTP host", pattern=r"\A[A-Za-z0-9.:-]{1,253}\Z")]
+    host: Annotated[str, Meta(title="SMTP host", max_length=253, pattern=_HOST)]
     sender: Annotated[Label, Meta(title="From")] = msgspec.field(name="from")
     security: Annotated[Literal["starttls", "tls", "none"], Meta(title="Security")] = "starttls"
     port: Annotated[

@@ -11,12 +11,16 @@ from app.channels.contract import SECRET, Destination, HttpAdapter, Outgoing
 from app.channels.http import Http, Reply
 from app.channels.json_api import accepted, dig, json_body, refused
 from app.channels.outcome import Outcome
-from app.validation import Input, Label, Line
+from app.validation import Input, Label, Line, whole_text
+
+_TOKEN = whole_text("[A-Za-z0-9_:-]+", "a token such as 123456:ABC-def")
+# Telegram's ids have at most 52 bits.
+_ChatNumber = Annotated[int, Meta(ge=-(2**53), le=2**53)]
 
 
 class TelegramConfig(Input):
-    bot_token: Annotated[str, Meta(title="Bot token", pattern=r"\A[\w:-]{1,200}\Z", extra=SECRET)]
-    chat_id: Annotated[Label | int, Meta(title="Chat", description="Its id, or @channel.")]
+    bot_token: Annotated[str, Meta(title="Bot token", max_length=200, pattern=_TOKEN, extra=SECRET)]
+    chat_id: Annotated[Label | _ChatNumber, Meta(title="Chat", description="Its id, or @channel.")]
     base_url: Annotated[Line, Meta(title="API address")] = "https://api.telegram.org"
 
 

@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from app.causes import Cause
 from app.channels.contract import SECRET, Destination, HttpAdapter, Outgoing
-from app.channels.fields import check_headers
+from app.channels.fields import HEADERS_SCHEMA, check_headers
 from app.channels.http import Reply
 from app.channels.outcome import Outcome, Verdict
 from app.channels.signing import signature_headers
@@ -33,6 +33,7 @@ class WebhookConfig(Input):
             description="Sent with every request, such as Authorization.",
             max_length=20,
             extra=SECRET,
+            extra_json_schema=HEADERS_SCHEMA,
         ),
     ] = msgspec.field(default_factory=dict)
 

@@ -16,7 +16,7 @@ from app.channels.outcome import Outcome
 from app.channels.phones import PhoneAdapter, PhoneConfig
 from app.channels.receipts import Callback, Receipt, Report, forged, require_match
 from app.errors import Invalid
-from app.validation import Label, Line, decode
+from app.validation import WORD, Label, Line, decode, whole_text
 
 _OPTED_OUT = "131050"
 # Meta answers 400 to most things, throttling included, so its own code decides.
@@ -32,11 +32,12 @@ _REPORTS = {
     "failed": Report.FAILED,
     **dict.fromkeys(("delivered", "read", "played"), Report.DELIVERED),
 }
+_VERSION = whole_text("v[0-9.]{1,8}", "a version such as v23.0")
 _PARAMETER = re.compile(r"text|title|body|type|data(\.[\w-]+)+")
 
 
 class WhatsAppConfig(PhoneConfig):
-    phone_number_id: Annotated[str, Meta(title="Phone number id", pattern=r"\A\w{1,64}\Z")]
+    phone_number_id: Annotated[str, Meta(title="Phone number id", max_length=64, pattern=WORD)]
     token: Annotated[Credential, Meta(title="Access token", extra=SECRET)]
     template: Annotated[
         Label | None,
@@ -65,7 +66,7 @@ class WhatsAppConfig(PhoneConfig):
             title="Verify token", description="Give Meta this with the receipt URL.", extra=SECRET
         ),
     ] = None
-    api_version: Annotated[str, Meta(title="API version", pattern=r"\Av[\d.]{1,8}\Z")] = "v23.0"
+    api_version: Annotated[str, Meta(title="API version", pattern=_VERSION)] = "v23.0"
     base_url: Annotated[Line, Meta(title="API address")] = "https://graph.facebook.com"
 
     def __post_init__(self) -> None:

@@ -33,7 +33,7 @@ class NewMessage(Input):
             description="Any JSON value. It is stored and sent as the bytes you wrote. "
             f"Up to {MAX_DATA_BYTES:,} bytes and {MAX_DATA_DEPTH} levels."
         ),
-    ] = msgspec.Raw()
+    ] = msgspec.field(default_factory=msgspec.Raw)  # A Raw default has no JSON Schema.
     title: Annotated[Line | None, Meta(description="Text for people.")] = None
     body: Annotated[
         Annotated[str, Meta(max_length=65_536, pattern=ANY_TEXT)] | None,

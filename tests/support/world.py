@@ -11,6 +11,7 @@ from tests.support.pipeline import fail
 
 # Receipts are signed by providers; test_receipts.py tries forging them.
 _HAVE_THEIR_OWN_GUARD = ("static", "receipts.receive", "receipts.handshake")
+_PUBLIC = ("reference.get_openapi", "reference.get_docs")
 
 
 class World:
@@ -50,7 +51,8 @@ def routes(app, prefix, ids):
     """Method, path, and whether the path holds an id, for each route under the prefix."""
     found = []
     for rule in app.url_map.iter_rules():
-        if rule.rule.startswith(prefix) and not rule.endpoint.endswith(_HAVE_THEIR_OWN_GUARD):
+        exempt = rule.endpoint.endswith(_HAVE_THEIR_OWN_GUARD + _PUBLIC)
+        if rule.rule.startswith(prefix) and not exempt:
             choices = {
                 name: getattr(converter, "items", None) or [(ids | {"token": "unknown"})[name]]
                 for name, converter in rule._converters.items()

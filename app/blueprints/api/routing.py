@@ -48,6 +48,10 @@ class Operation:
         returned = self.takes["return"]
         return get_args(returned)[0] if get_origin(returned) is tuple else returned
 
+    @property
+    def json_reply(self) -> Any:
+        return None if self.reply_type is Response else self.reply_type
+
 
 # By Flask's name for the endpoint.
 OPERATIONS: dict[str, Operation] = {}

@@ -139,7 +139,7 @@ def _rules(schema: Schema) -> Iterator[str]:
             yield bounded
     for key, part in _PARTS.items():
         if schema.get(key) and (inner := ", ".join(_rules(schema[key]))):
-            yield f"each {part} {inner}"
+            yield f"each {part}: {inner}"
     if schema.get("default") is not None:
         yield f"by default `{json.dumps(schema['default'])}`"
     if schema.get("writeOnly"):

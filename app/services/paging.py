@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
@@ -57,10 +57,8 @@ def read_cursor(paging: Paging, keys: Sequence[Any]) -> tuple[Any, ...] | None:
     shape: Any = tuple.__class_getitem__(tuple(_KEY_TYPES[key.type.python_type] for key in keys))
     try:
         text = base64.urlsafe_b64decode(paging.cursor + "==")
-        position = msgspec.json.decode(text, type=shape)
-        # PostgreSQL takes fewer offsets than ISO 8601 allows.
-        return tuple(it.astimezone(UTC) if isinstance(it, datetime) else it for it in position)
-    except (ValueError, OverflowError, msgspec.DecodeError):
+        return tuple(msgspec.json.decode(text, type=shape))
+    except (ValueError, msgspec.DecodeError):
         raise Invalid("cursor: Pass a page's next_cursor unchanged.", field="cursor") from None
 
 

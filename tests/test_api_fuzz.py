@@ -7,6 +7,7 @@ tested points to our own receiver and is given to no other call.
 """
 
 import os
+import uuid
 
 import msgspec
 import pytest
@@ -146,7 +147,8 @@ def test_every_call_can_succeed_and_no_reply_departs_from_the_document(
             if call == TEST_CALL:
                 api, ids = acme, {"channel_id": own_channel}
             else:
-                api = new_tenant(call)
+                # Under a name that no earlier request can have taken.
+                api = new_tenant(uuid.uuid4().hex)
                 ids = rows_for(call, api, receiver.url("/never"))
             headers = staff_api.headers | {"Restante-Tenant": api.id}
             if call == "receive":

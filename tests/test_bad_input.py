@@ -74,7 +74,9 @@ def crashes(app, monkeypatch):
 
 
 def deletions_last(path):
-    return bool(re.search("DELETE|/(delete|remove|revoke|logout)", str(path)))
+    return bool(re.search("DELETE|/(delete|remove|revoke|logout)", str(path))), "/tenants" in str(
+        path
+    )
 
 
 def test_bad_text_anywhere_in_an_api_call_is_never_a_server_error(app, world, staff_api, crashes):

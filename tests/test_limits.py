@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from app.services import keys, sources
+from app.services import channels, keys, sources
 from tests.support.pipeline import count
 
 URL = "https://receiver.example"
@@ -116,6 +116,17 @@ def test_racing_requests_cannot_pass_the_limit_on_sources(acme, globex, monkeypa
     assert globex.post("/sources", {"name": "theirs"})
     acme.delete(f"/sources/{acme.all('/sources')[0]['id']}")
     assert acme.post("/sources", {"name": "more"})
+
+
+def test_only_live_channels_count_against_their_limit(acme, monkeypatch):
+    monkeypatch.setattr(channels, "MAX_CHANNELS", 1)
+    first, body = (
+        acme.channel("https://a.example"),
+        {"name": "b", "config": {"url": "https://b.example"}},
+    )
+    assert acme.refusal("POST", "/channels", body)[:2] == (422, "limit_reached")
+    acme.delete(f"/channels/{first['id']}")
+    assert acme.post("/channels", body)
 
 
 def test_only_unrevoked_keys_count_against_their_limit(acme, monkeypatch):

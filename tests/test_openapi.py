@@ -113,7 +113,9 @@ def test_every_call_has_a_curl_example_that_the_api_understands(
     examples = re.findall("<pre><code>(.*?)</code>", page.text, re.DOTALL)
     assert len(examples) == len(calls(document))
     # Deletions come last, and a source takes its key with it.
-    for example in sorted(examples, key=lambda text: ("DELETE" in text, "/sources" in text)):
+    for example in sorted(
+        examples, key=lambda text: ("DELETE" in text, "/tenants" in text, "/sources" in text)
+    ):
         text = re.sub(r"\$(\w+_ID)", lambda name: world.ids[name[1].lower()], example)
         words = shlex.split(Markup(text).unescape().replace("\\\n", ""))
         after = dict(zip(words, [*words[1:], None], strict=True))

@@ -52,6 +52,8 @@ def test_a_long_outage_costs_few_requests_and_heals_with_no_human_step(
     assert count("deliveries", "attempts > probes") < 300
     assert metric(staff_api, "open_breakers", tenant="acme") == 1
     assert metric(staff_api, "oldest_due_seconds") < 3600
+    assert acme.get(f"/channels/{channel['id']}")["outage"]["cause"] == "http_5xx"
+    assert acme.delivery(ids[1500])["waiting_for"] == "channel_down"
     viewer = sign_in(acme, "viewer")
     assert "Down since" in text_of(viewer.page(f"channels/{channel['id']}"))
     assert "while the channel is down" in text_of(viewer.page(f"deliveries/{ids[1500]}"))

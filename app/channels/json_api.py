@@ -8,8 +8,11 @@ from msgspec import Meta
 from app.causes import Cause
 from app.channels.http import Reply
 from app.channels.outcome import Outcome, Verdict
+from app.validation import whole_text
 
-Credential = Annotated[str, Meta(pattern=r"\A[\x21-\x7e]+\Z", max_length=2000)]
+Credential = Annotated[
+    str, Meta(pattern=whole_text(r"[\x21-\x7e]+", "ASCII text without spaces"), max_length=2000)
+]
 
 _BY_STATUS = {
     **dict.fromkeys((401, 403), Cause.UNAUTHORIZED),

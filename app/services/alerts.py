@@ -1,13 +1,14 @@
 """Reads the webhooks of Prometheus Alertmanager and Grafana, which share a shape."""
 
 import hashlib
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
+from msgspec import Meta
 
 from app.errors import Overloaded, RateLimited, Refusal
 from app.services import admission, bursts, ingest
-from app.services.incoming import NewMessage, Severity, check_limits
+from app.services.incoming import MAX_ALERTS, NewMessage, Severity, check_limits
 from app.services.ingest import Accepted
 from app.services.keys import Sender
 from app.validation import convert
@@ -21,7 +22,10 @@ _SEVERITIES: dict[str, Severity] = {
 
 
 class Notification(msgspec.Struct):
-    alerts: list[dict[str, Any]]
+    alerts: Annotated[
+        list[dict[str, Any]],
+        Meta(max_length=MAX_ALERTS, description="Each needs a `status`, and may have `labels`."),
+    ]
 
 
 class _Alert(msgspec.Struct, rename="camel"):

@@ -15,13 +15,14 @@ from app.ids import is_id
 from app.models import Channel
 from app.services import audit, breaker, cascade, channel_config, outbox, routing, vault
 from app.services.actors import Actor, Permission, get_owned
-from app.services.changes import assign, unique
+from app.services.changes import assign, require_room, unique
 from app.services.incoming import Severity
 from app.services.paging import Page, Paging, paginate
 from app.services.retries import DEFAULT_FALLBACK_SECONDS, DEFAULT_SCHEDULE
 from app.validation import Input, Label, Name, convert, given_fields
 
 DEFAULT_MAX_IN_FLIGHT = 256
+MAX_CHANNELS = 10_000
 SLOWEST_SEND_RATE = 0.001
 _NAME_TAKEN = "There is already a channel with this name."
 _ROUTED_BY = {"name", "topics", "fallback_only", "min_severity", "send_duplicates"}
@@ -79,7 +80,8 @@ def create_channel(actor: Actor, new: NewChannel) -> Channel:
         "max_in_flight": DEFAULT_MAX_IN_FLIGHT,
         "fallback_after_seconds": DEFAULT_FALLBACK_SECONDS,
     }
-    channel = Channel(tenant_id=actor.require_tenant(), **defaults | fields)
+    require_room(Channel, actor.require_tenant(), MAX_CHANNELS, "channels", _LIVE)
+    channel = Channel(tenant_id=actor.tenant_id, **defaults | fields)
     channel_config.set_first_config(channel, adapter, config)
     with unique("name", _NAME_TAKEN):
         db.session.add(channel)
@@ -108,6 +110,7 @@ def update_channel(actor: Actor, channel_id: str, changes: ChannelChanges) -> tu
         cascade.check_fallback(channel)
     if not (channel.circuit_breaker and channel.active):
         breaker.close_breakers(db.session.connection(), [channel.id])
+        db.session.expire(channel, ["outage"])
     if changed or config:
         breaker.probe_now(db.session.connection(), channel.id)
         details = changed | ({"changed": config} if config else {})

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, Literal
 
 import sqlalchemy as sa
 
@@ -15,6 +15,8 @@ from app.services import redaction
 from app.services.actors import Actor
 from app.services.filters import DeliveryFilter
 from app.services.paging import Page, Paging, cut_page, read_cursor
+
+Hold = Literal["channel_down", "channel_paused", "tenant_suspended"]
 
 ORDER = (Delivery.updated_at, Delivery.id)
 
@@ -47,7 +49,7 @@ class Listed:
     preview: str
 
     @property
-    def waiting_for(self) -> str | None:
+    def waiting_for(self) -> Hold | None:
         """What holds a pending delivery, if it is not just waiting for its turn or its retry."""
         channel = self.channel
         if self.delivery.status != Status.PENDING:

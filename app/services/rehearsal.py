@@ -3,6 +3,9 @@
 import asyncio
 import shlex
 import threading
+from typing import Annotated
+
+from msgspec import Meta
 
 from app.channels import ADAPTERS
 from app.channels.contract import HttpAdapter, Outgoing, Unsendable
@@ -14,9 +17,10 @@ from app.ids import new_id
 from app.models import Channel, Delivery, Message, Submission
 from app.services import audit, breaker, channels, receipts, sending, vault
 from app.services.actors import Actor, Permission
+from app.services.incoming import Recipient
 from app.services.redaction import scrub
 from app.settings import current_settings
-from app.validation import Input, Line, Name
+from app.validation import Input
 
 TEST_TYPE = "restante.test"
 
@@ -25,8 +29,7 @@ _tests = threading.BoundedSemaphore(2)
 
 
 class Test(Input):
-    # For a channel that has no default recipient, or in place of it.
-    to: dict[Name, Line] | None = None
+    to: Annotated[Recipient | None, Meta(description="In place of the default recipient.")] = None
 
 
 def send_test(actor: Actor, channel_id: str, test: Test) -> Outcome:

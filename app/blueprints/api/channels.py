@@ -1,7 +1,7 @@
 """Where messages go."""
 
 from functools import partial
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 
 from flask import g
 from msgspec import UNSET
@@ -12,17 +12,12 @@ from app.blueprints.urls import public_url
 from app.channels import ADAPTERS
 from app.models import Channel
 from app.services import channel_config, channels, receipts, redaction, rehearsal, vault
-from app.services.incoming import Recipient
 from app.services.paging import Paging
 
 R = TypeVar("R", bound=replies.Channel)
 
 _ONE = "/channels/<id:channel_id>"
 _NAME_TAKEN = {409: "`name_taken`: another channel has this name."}
-
-
-class ChannelTest(rehearsal.Test):
-    to: Annotated[Recipient | None, replies.doc("In place of the default recipient.")] = None
 
 
 @route(
@@ -72,7 +67,7 @@ def rotate_secret(channel_id: str) -> replies.SigningSecret:
 
 
 @route("POST", f"{_ONE}/test", "Test a channel", also={429: "Other tests are under way."})
-def test_channel(channel_id: str, body: ChannelTest) -> replies.TestResult:
+def test_channel(channel_id: str, body: rehearsal.Test) -> replies.TestResult:
     """One try, now, even on a paused or inactive channel. It makes no delivery."""
     outcome = rehearsal.send_test(g.actor, channel_id, body)
     text = redaction.reply_text(outcome.reply) if outcome.reply else None
@@ -80,8 +75,10 @@ def test_channel(channel_id: str, body: ChannelTest) -> replies.TestResult:
 
 
 def _present(shape: type[R], channel: Channel, **more: Any) -> R:
+    outage = channel.outage
     return shape.of(
         channel,
+        outage=outage and replies.Outage.of(outage, next_probe_at=outage.probe_at),
         kind=ADAPTERS[channel.adapter].kind,
         config=channel_config.public_config(channel),
         receipt_url=receipts.url_for_channel(channel, public_url()),

@@ -153,7 +153,11 @@ def _retry_matching(asked: BulkRetry, where: DeliveryFilter) -> replies.Replayed
 
 def _present(shape: type[R], listed: deliveries.Listed, **more: Any) -> R:
     return shape.of(
-        listed.delivery, next_attempt_at=listed.next_try_at, payload_preview=listed.preview, **more
+        listed.delivery,
+        waiting_for=listed.waiting_for,
+        next_attempt_at=listed.next_try_at,
+        payload_preview=listed.preview,
+        **more,
     )
 
 

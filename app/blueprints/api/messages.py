@@ -1,18 +1,17 @@
 """What sources send. A 202 means that the message is committed, and will not be lost."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from flask import g
-from msgspec import Meta
 
 from app.blueprints.api import replies
 from app.blueprints.api.filters import MessageFilters
 from app.blueprints.api.routing import route
 from app.models import Delivery, Message
 from app.services import alerts, cascade, ingest, messages, redaction
-from app.services.incoming import MAX_ALERTS, NewBatch, NewMessage
+from app.services.incoming import NewBatch, NewMessage
 from app.services.keys import Sender
 from app.services.paging import Paging
 
@@ -23,13 +22,6 @@ _REFUSALS = {
     409: "`idempotency_conflict`: the key has been used with another body.",
     429: "The source or the tenant is past its rate limit.",
 }
-
-
-class AlertGroup(alerts.Notification):
-    alerts: Annotated[
-        list[dict[str, Any]],
-        Meta(max_length=MAX_ALERTS, description="Each needs a `status`, and may have `labels`."),
-    ]
 
 
 @route("POST", "/messages", "Send a message", status=202, also=_REFUSALS, example=_EXAMPLE)
@@ -59,7 +51,7 @@ def send_batch(sender: Sender, body: NewBatch, idempotency_key: str | None) -> r
     status=202,
     example={"alerts": [{"status": "firing", "labels": {"alertname": "DiskFull"}}]},
 )
-def send_alerts(transport: str, sender: Sender, body: AlertGroup) -> replies.Results:
+def send_alerts(transport: str, sender: Sender, body: alerts.Notification) -> replies.Results:
     """Each alert becomes an `alert.firing` or `alert.resolved`. A rate limit answers 503."""
     return replies.Results(alerts.accept_alerts(sender, body, transport))
 

@@ -17,6 +17,6 @@ def list_audit(filters: AuditFilters, paging: Paging) -> replies.Page[replies.Au
 
 @route("GET", "/events", "List events")
 def list_events(filters: EventFilters, paging: Paging) -> replies.Page[replies.Event]:
-    """An event says what became of a delivery."""
+    """An event says what became of a delivery, or that a channel went down or recovered."""
     page = events.list_events(g.actor, paging, filters.type, filters.delivery_id)
     return replies.page_of(page, replies.Event.of)

@@ -10,6 +10,7 @@ from app.causes import Cause
 from app.errors import Problem
 from app.models import Status
 from app.services import paging
+from app.services.deliveries import Hold
 from app.services.incoming import Severity
 from app.services.ingest import Accepted
 from app.services.routing import Skip
@@ -99,6 +100,13 @@ class Acknowledgement(Reply):
     acknowledged_at: Time
 
 
+class Outage(Reply):
+    began_at: Time
+    cause: Annotated[Cause, doc("Of the latest failure.")]
+    error: str
+    next_probe_at: Annotated[Time, doc("From then on, if a delivery is waiting.")]
+
+
 class Channel(Reply):
     id: str
     tenant_id: str
@@ -109,6 +117,10 @@ class Channel(Reply):
     locked: Annotated[bool, doc("Only staff can change a locked channel.")]
     retry_schedule: Annotated[list[float], doc("Seconds between tries. `[]` means one try.")]
     max_in_flight: Annotated[int, doc("The most requests at once.")]
+    send_rate: Annotated[float | None, doc("The most requests a second. Null or 0 means no limit.")]
+    circuit_breaker: Annotated[bool, doc("Hold its deliveries while it is down.")]
+    replay_after_outage: Annotated[bool, doc("Replay an outage's dead letters when it ends.")]
+    outage: Annotated[Outage | None, doc("Set while its circuit breaker is open.")]
     resend_unknown: Annotated[bool, doc("Send a paid message again if its outcome is unknown.")]
     fallback_channel_id: Annotated[str | None, doc("Gets what fails or stays unconfirmed here.")]
     fallback_after_seconds: Annotated[
@@ -161,7 +173,8 @@ class Delivery(Reply):
     fallback_id: Annotated[str | None, doc("The delivery that this one fell back to.")]
     created_at: Time
     updated_at: Time
-    next_attempt_at: Time | None
+    next_attempt_at: Annotated[Time | None, doc("When it is due, unless something holds it.")]
+    waiting_for: Annotated[Hold | None, doc("What holds a pending delivery.")]
     payload_preview: Annotated[str, _REDACTED]
 
 
@@ -170,6 +183,7 @@ class Attempt(Reply):
     retry_count: int
     started_at: Time
     recovery: Annotated[bool, doc("Whether it was the resubmit after a crash.")]
+    probe: Annotated[bool, doc("Whether it was a circuit breaker's probe.")]
     outcome: Annotated[str | None, doc("Null while it is under way.")]
     cause: Cause | None
     error: str | None
@@ -289,9 +303,12 @@ class Event(Reply):
     id: str
     tenant_id: str
     type: str
-    delivery_id: str
-    retry_count: int
-    status: Annotated[Status, doc("What the delivery became.")]
+    channel_id: Annotated[str | None, doc("For an event about a channel.")]
+    delivery_id: Annotated[str | None, doc("For an event about a delivery.")]
+    retry_count: int | None
+    status: Annotated[
+        Literal["sent", "delivered", "failed", "down", "recovered"], doc("What it became.")
+    ]
     cause: Cause | None
     correlation_id: str | None
     created_at: Time

@@ -6,7 +6,7 @@ from app.blueprints.api import replies
 from app.blueprints.api.filters import TenantFilters
 from app.blueprints.api.routing import route
 from app.blueprints.urls import link_url
-from app.services import links, tenants
+from app.services import links, tenant_removal, tenants
 from app.services.paging import Paging
 
 _ONE = "/tenants/<id:tenant_id>"
@@ -39,6 +39,12 @@ def get_tenant(tenant_id: str) -> replies.Tenant:
 @route("PATCH", _ONE, "Change a tenant", also=_NAME_TAKEN, example={"rate_limit": 5000})
 def update_tenant(tenant_id: str, body: tenants.TenantChanges) -> replies.Tenant:
     return replies.Tenant.of(tenants.update_tenant(g.actor, tenant_id, body))
+
+
+@route("DELETE", _ONE, "Delete a tenant", status=204)
+def delete_tenant(tenant_id: str) -> None:
+    """Its keys, people and secrets go at once, and all of its other data soon after."""
+    tenant_removal.delete_tenant(g.actor, tenant_id)
 
 
 @route("POST", f"{_ONE}/portal-links", "Make a portal link", status=201, example={"role": "viewer"})

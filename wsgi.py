@@ -1,5 +1,6 @@
 """The entry point for WSGI servers (`wsgi:app`), `flask` and `restante`."""
 
+import gc
 import os
 import sys
 from functools import cache
@@ -9,18 +10,24 @@ from flask import Flask
 from flask.cli import FlaskGroup
 
 from app.errors import SetupError
-from app.factory import create_app
 from app.version import VERSION
-from workers.commands import register_commands
 
 
 @cache
 def _build_app() -> Flask:
+    # Importing makes many objects that all stay. Collecting among them, now and at each later
+    # pass, would take a third of the start-up and pause requests.
+    gc.disable()
+    from app.factory import create_app
+    from workers.commands import register_commands
+
     try:
         app = create_app()
     except SetupError as error:
         sys.exit(f"Error: {error}")
     register_commands(app)
+    gc.freeze()
+    gc.enable()
     return app
 
 

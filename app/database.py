@@ -97,6 +97,12 @@ def _set_on_connect(engine: sa.Engine, **parameters: str) -> None:
         connection.commit()
 
 
+def limit_idle_transactions(seconds: int) -> None:
+    """For a process that never waits inside one: if it freezes, PostgreSQL frees its locks."""
+    _set_on_connect(db.engine, idle_in_transaction_session_timeout=f"{seconds}s")
+    disconnect()
+
+
 def disconnect() -> None:
     db.session.remove()
     for engine in db.engines.values():

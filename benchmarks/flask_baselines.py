@@ -69,5 +69,9 @@ def with_celery():
     return {"results": [row[0] for row in rows]}, 202
 
 
+def load_app() -> Flask:
+    return app
+
+
 if __name__ == "__main__":
-    serve("127.0.0.1", int(sys.argv[1]), WEB_PROCESSES, lambda: app)
+    serve("127.0.0.1", int(sys.argv[1]), WEB_PROCESSES, load_app)

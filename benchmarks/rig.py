@@ -62,7 +62,7 @@ class Rig:
         url = ports.local_url("127.0.0.1", port := free_port())
         module = ["-m", "benchmarks.flask_baselines", str(port)]
         with running(self.child(*module) if baseline else self.part("web", f"--port={port}")):
-            wait_for(lambda: ports.answers(url))
+            waiting.wait_for(lambda: ports.answers(url), patience=30)
             yield f"{url}/api/v1"
 
     @contextmanager
@@ -133,7 +133,7 @@ def payload(size: int) -> msgspec.Raw:
 
 def wait_for(condition: Callable[[], object]) -> None:
     """Seldom enough that looking costs the work nothing."""
-    waiting.wait_for(condition, every=0.25, patience=900)
+    waiting.wait_for(condition, every=0.25, patience=300)
 
 
 @contextmanager

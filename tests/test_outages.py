@@ -5,14 +5,12 @@ from collections import Counter
 
 import pytest
 
-from app.database import run_alone
+from app.database import db, run_alone
 from app.services.retries import DEFAULT_SCHEDULE
-from app.services.wakeups import Failure
 from tests.support.clients import text_of
 from tests.support.pipeline import count, execute, fail, metric
 from tests.support.receiver import Answer
 from tests.support.waiting import wait_for
-from workers.breakers import DELIVERIES_TO_OPEN, FIRST_TRIES_TO_OPEN, Streak
 
 HOURLY = [3600] * 3
 
@@ -103,7 +101,7 @@ def test_an_edit_or_a_replay_probes_at_once(acme, receiver, pipeline, nudge):
 def test_no_delivery_waits_beyond_its_schedule_counted_from_its_latest_replay(
     acme, receiver, pipeline
 ):
-    _, ids = go_down(acme, receiver, pipeline)
+    _, ids = go_down(acme, receiver, pipeline, 100)
     [replayed] = fail([acme.send()])
     acme.post(f"/deliveries/{replayed}/retry")
     put_off_probes()
@@ -111,6 +109,7 @@ def test_no_delivery_waits_beyond_its_schedule_counted_from_its_latest_replay(
     wait_for(lambda: count("deliveries", "status = 'failed'") == len(ids))
     assert set(acme.ids(cause="http_5xx")) == set(ids)
     assert "has been down since" in acme.delivery(ids[15])["last_error"]
+    assert receiver.arrivals().keys() >= set(ids)
     assert acme.delivery(replayed)["status"] in ("pending", "sending")
     assert len(events(acme, "delivery.failed")) == len(ids) + 1
 
@@ -189,18 +188,63 @@ def test_bad_messages_do_not_block_the_probes(acme, receiver, pipeline):
     assert probes < 50
 
 
-def test_a_streak_counts_deliveries_and_their_retries_for_less():
-    def opens(ids, first_try):
-        streak = Streak()
-        for id in ids:
-            streak.add(Failure(str(id), first_try, False, "timeout", ""))
-        return streak.is_an_outage
+def test_bad_messages_do_not_get_good_ones_given_up_on_untried(acme, receiver, pipeline):
+    receiver.answers["/ok"] = refuse_poison
+    acme.channel(receiver.url(), retry_schedule=[0.5])
+    acme.send_many(40, data="poison")
+    good = acme.send_many(200)
+    acme.send_many(40, data="poison")
+    pipeline.start()
+    pipeline.wait_until_drained()
+    assert set(acme.ids(status="sent")) == set(good)
 
-    assert not opens([1] * 100, True)
-    assert not opens(range(FIRST_TRIES_TO_OPEN - 1), True)
-    assert opens(range(FIRST_TRIES_TO_OPEN), True)
-    assert not opens(list(range(DELIVERIES_TO_OPEN - 1)) * 3, False)
-    assert opens(range(DELIVERIES_TO_OPEN), False)
+
+def test_old_bad_messages_do_not_open_it_again_or_lose_their_tries(acme, receiver, pipeline):
+    receiver.answers["/ok"] = refuse_poison
+    acme.channel(receiver.url(), retry_schedule=HOURLY)
+    acme.send_many(8, data="poison")
+    pipeline.start()
+    wait_for(lambda: events(acme, "channel.down"))
+    acme.settled(acme.send())
+    wait_for(lambda: count("deliveries", "attempts - probes = 2 AND status = 'pending'") == 8)
+    acme.settled(acme.send())
+    assert (count("outages"), count("deliveries", "attempts - probes > 2")) == (1, 0)
+
+
+def test_no_probe_goes_sooner_than_the_send_rate_or_retry_after_allows(acme, receiver, pipeline):
+    receiver.answers["/busy"] = Answer(429, headers={"Retry-After": "3600"})
+    acme.channel(receiver.url("/busy"), "busy", retry_schedule=[0.1])
+    slow = acme.channel(receiver.url("/500"), "slow", retry_schedule=HOURLY)
+    acme.channel(receiver.url("/503"), "witness", retry_schedule=HOURLY)
+    acme.send_many(50)
+    pipeline.start()
+    wait_for(lambda: count("outages") == 3)
+    acme.patch(f"/channels/{slow['id']}", {"send_rate": 0.001})
+
+    def let_some_probes_go():
+        before = len(receiver.at("/503"))
+        wait_for(lambda: len(receiver.at("/503")) >= before + 2)
+        return len(receiver.at("/busy")), len(receiver.at("/500"))
+
+    assert let_some_probes_go() == let_some_probes_go()
+
+
+def test_a_locked_outage_holds_up_no_other_channel_and_closes_later(
+    acme, globex, receiver, pipeline
+):
+    channel, _ = go_down(acme, receiver, pipeline)
+    put_off_probes()
+    receiver.answers["/ok"] = lambda _: receiver.release.wait() and Answer()
+    before = len(receiver.requests)
+    acme.patch(f"/channels/{channel['id']}", {"max_in_flight": 9})
+    wait_for(lambda: len(receiver.requests) > before)
+    globex.channel(receiver.url("/other"))
+    with db.engine.begin() as connection:
+        connection.exec_driver_sql("SELECT FROM outages FOR UPDATE")
+        receiver.release.set()
+        wait_for(lambda: acme.ids(status="sent"))
+        assert globex.settled(globex.send())["status"] == "sent"
+    pipeline.wait_until_drained()
 
 
 def test_without_the_breaker_each_delivery_follows_its_schedule(acme, receiver, pipeline):

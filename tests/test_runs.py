@@ -49,7 +49,9 @@ def test_a_run_of_50000_killed_midway_finishes_with_each_replayed_once(acme, rec
 def test_a_run_holds_a_channel_whose_first_ten_fail_and_goes_on_once_it_is_mended(
     acme, receiver, pipeline
 ):
-    broken = acme.channel(receiver.url("/500"), "broken", retry_schedule=[86400])
+    broken = acme.channel(
+        receiver.url("/500"), "broken", retry_schedule=[86400], circuit_breaker=False
+    )
     acme.channel(receiver.url(), "sound")
     acme.channel(receiver.url(), "off", active=False)
     fail(acme.send_many(40))

@@ -5,7 +5,8 @@ import time
 
 from standardwebhooks import Webhook
 
-from app.services import signatures
+from app.database import run_alone
+from app.services import secret_key, signatures
 from app.settings import current_settings
 from tests.support.clients import Api
 from tests.support.pipeline import count, execute
@@ -62,3 +63,22 @@ def test_rotating_the_key_keeps_every_secret_and_retires_the_old_key(
     for channel in (before, during):
         [request] = receiver.at(f"/{channel['name']}")
         assert Webhook(channel["secret"]).verify(request.body, request.headers)["type"] == "t"
+
+
+def test_a_secret_saved_under_the_old_key_meanwhile_keeps_that_key_needed(
+    acme, cli, configure, monkeypatch
+):
+    old, encrypt_anew = current_settings().secret_key, secret_key._encrypt_anew
+    acme.channel("https://receiver.example")
+    [(stale,)] = run_alone("SELECT sealed FROM channels")
+
+    def with_a_late_write(column):
+        done = encrypt_anew(column)
+        execute("UPDATE channels SET sealed = :stale", stale=stale)
+        return done
+
+    monkeypatch.setattr(secret_key, "_encrypt_anew", with_a_late_write)
+    configure(secret_key=NEW, fallback_secret_key=old)
+    assert "run this again" in cli("secret-key", "rotate").stderr
+    configure(fallback_secret_key=None)
+    assert "SECRET_KEY_FALLBACK" in cli("export").stderr

@@ -9,24 +9,9 @@ from app.services import breaker
 from app.services.wakeups import Failure, Feedback
 from workers.windows import SMALLEST_WINDOW, Window, Windows
 
-# Different deliveries that must fail with no success between them. Retries count for less, since
-# a quiet channel may have nothing but its few bad messages to try.
-FIRST_TRIES_TO_OPEN = 5
-DELIVERIES_TO_OPEN = 20
-
-
-class Streak(dict[str, Failure]):
-    """A channel's failures since its last success, by delivery."""
-
-    def add(self, failure: Failure) -> None:
-        earlier = self.pop(failure.delivery_id, failure)
-        failure.first_try |= earlier.first_try
-        self[failure.delivery_id] = failure
-
-    @property
-    def is_an_outage(self) -> bool:
-        first_tries = sum(failure.first_try for failure in self.values())
-        return first_tries >= FIRST_TRIES_TO_OPEN or len(self) >= DELIVERIES_TO_OPEN
+# Deliveries that must fail their first try with no success between them. Retries do not count: a
+# quiet channel may have nothing but its few bad messages to try.
+FAILURES_TO_OPEN = 5
 
 
 class Breakers:
@@ -34,11 +19,14 @@ class Breakers:
 
     def __init__(self, connection: sa.Connection, windows: Windows) -> None:
         self._connection, self._windows = connection, windows
-        self._streaks: defaultdict[str, Streak] = defaultdict(Streak)
+        self._streaks: defaultdict[str, list[Failure]] = defaultdict(list)
+        self._put_off: dict[str, Feedback] = {}
         self.refresh()
 
     def refresh(self) -> None:
         self.open = breaker.open_channels(self._connection)
+        put_off, self._put_off = self._put_off, {}
+        self.learn({id: latest for id, latest in put_off.items() if id in self.open})
 
     def learn(self, feedback: Mapping[str, Feedback]) -> None:
         for channel_id, latest in feedback.items():
@@ -46,26 +34,22 @@ class Breakers:
                 self._learn_while_open(channel_id, latest)
             elif latest.sent:
                 self._streaks.pop(channel_id, None)
-            elif latest.failures:
-                self._count(channel_id, latest.failures)
+            elif first_tries := [failure for failure in latest.failures if failure.first_try]:
+                self._count(channel_id, first_tries)
 
     def _count(self, channel_id: str, failures: list[Failure]) -> None:
         streak = self._streaks[channel_id]
-        for failure in failures:
-            streak.add(failure)
-        if streak.is_an_outage:
+        streak += failures
+        if len({failure.delivery_id for failure in streak}) >= FAILURES_TO_OPEN:
             del self._streaks[channel_id]
-            if breaker.open_breaker(self._connection, channel_id, list(streak.values())):
+            if breaker.open_breaker(self._connection, channel_id, streak):
                 self.open.add(channel_id)
+        del streak[: -2 * FAILURES_TO_OPEN]  # One that is replayed over and over adds up.
 
     def _learn_while_open(self, channel_id: str, latest: Feedback) -> None:
-        if latest.sent:
-            breaker.close_breakers(self._connection, [channel_id])
+        if not breaker.note_while_open(self._connection, channel_id, latest):
+            self._put_off[channel_id] = latest
+        elif latest.sent:
             self.open.remove(channel_id)
             # A receiver that has only just come back must not meet its whole backlog at once.
             self._windows[channel_id] = Window(size=SMALLEST_WINDOW)
-        elif latest.failures:
-            failure = max(reversed(latest.failures), key=lambda failure: failure.probe)
-            breaker.note_failure(self._connection, channel_id, failure)
-        else:  # That try told us nothing, so another goes.
-            breaker.probe_now(self._connection, channel_id)

@@ -5,7 +5,6 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from app.models import Lane
 from app.services.outbox import DueLane, InFlight
 from workers.windows import Window, Windows
 
@@ -109,4 +108,6 @@ class Dealer:
         if len(seat.lanes) == 1:
             return next(iter(seat.lanes.values()))
         seat.window.contested_turns += 1
-        return seat.lanes[Lane.FRESH if seat.window.contested_turns % REPLAY_TURN else Lane.REPLAY]
+        first, *others = sorted(seat.lanes)
+        rounds, turn = divmod(seat.window.contested_turns, REPLAY_TURN)
+        return seat.lanes[first if turn else others[rounds % len(others)]]

@@ -22,6 +22,8 @@ class Status(StrEnum):
 class Lane(IntEnum):
     FRESH = 0
     REPLAY = 1
+    # Never tried, and out of time behind an open breaker, which lets this lane through.
+    LAST_TRY = 2
 
 
 def _list_index(name: str, *columns: str) -> sa.Index:

@@ -29,6 +29,8 @@ class Outage(Base):
     error: Mapped[str]
 
     probe_at: Mapped[datetime]
+    # The end of the receiver's latest Retry-After.
+    asked_to_wait_until: Mapped[Now]
     # When the latest probe was handed out, and its message's type.
     probed_at: Mapped[datetime | None]
     probed_type: Mapped[Key | None]

@@ -109,7 +109,7 @@ def update_channel(actor: Actor, channel_id: str, changes: ChannelChanges) -> tu
     if config or changed.keys() & {"fallback_channel_id", "fallback_after_seconds"}:
         cascade.check_fallback(channel)
     if not (channel.circuit_breaker and channel.active):
-        breaker.close_breakers(db.session.connection(), [channel.id])
+        breaker.close_breaker(db.session.connection(), channel.id)
         db.session.expire(channel, ["outage"])
     if changed or config:
         breaker.probe_now(db.session.connection(), channel.id)
@@ -127,7 +127,7 @@ def delete_channel(actor: Actor, channel_id: str) -> None:
     """Its deliveries stay, and those that were pending become dead letters."""
     channel = channel_to_change(actor, channel_id)
     channel.deleted_at, channel.active, channel.sealed = database_now(), False, ""
-    breaker.close_breakers(db.session.connection(), [channel.id])
+    breaker.close_breaker(db.session.connection(), channel.id)
     db.session.execute(
         sa.update(Channel)
         .where(Channel.tenant_id == channel.tenant_id, Channel.fallback_channel_id == channel.id)
@@ -178,7 +178,7 @@ def deactivate_gone(channel_id: str, sealed: str) -> None:
     if channel:
         system = Actor("system", "worker", "Restante", frozenset())
         audit.add(system, "deactivate", "channel", channel.id, channel.tenant_id, cause="gone")
-        breaker.close_breakers(db.session.connection(), [channel.id])
+        breaker.close_breaker(db.session.connection(), channel.id)
     db.session.commit()
     if channel:
         outbox.make_channel_due(channel_id)

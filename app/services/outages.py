@@ -8,8 +8,8 @@ import sqlalchemy as sa
 import structlog
 
 from app.causes import Cause
-from app.database import db, run
-from app.models import Channel, Job, Outage, RunChannel, Stage
+from app.database import as_array, db, run
+from app.models import Channel, Job, Lane, Outage, RunChannel, Stage
 from app.services import breaker, events, outbox, replay, runs, transitions
 from app.services.actors import BREAKER, Actor, Permission
 from app.services.filters import DeliveryFilter
@@ -51,7 +51,8 @@ WHERE o.ended_at IS NULL AND {outbox.BREAKER_APPLIES} AND NOT {outbox.CHANNEL_IS
 _LAST_CHANCE = f"""
 UPDATE outages SET probe_at = now() WHERE id = ANY(ARRAY(
     SELECT o.id {_HOLDING} AND o.probe_at > now()
-      AND coalesce(o.probed_at, o.opened_at) < now() - interval '{breaker.FIRST_PROBE_SECONDS} s'
+      AND o.asked_to_wait_until <= now() AND coalesce(o.probed_at, o.opened_at)
+          < now() - greatest(interval '{breaker.FIRST_PROBE_SECONDS} s', {_SCHEDULE} / 20)
       AND o.confirmed_at IS NOT DISTINCT FROM o.probed_at
       AND ({_ran_out("now()")} LIMIT 1) IS NOT NULL
     FOR NO KEY UPDATE OF o SKIP LOCKED
@@ -60,9 +61,24 @@ UPDATE outages SET probe_at = now() WHERE id = ANY(ARRAY(
 
 _RAN_OUT = f"""
 SELECT * FROM (
-    SELECT o.began_at, o.cause, o.error, ARRAY({_ran_out("o.confirmed_at")} LIMIT {BATCH_SIZE}) ids
+    SELECT o.began_at, o.cause, o.error, c.dedupe_seconds IS NOT NULL AS costs_money,
+           ARRAY({_ran_out("o.confirmed_at")} LIMIT {BATCH_SIZE}) ids
     {_HOLDING} AND o.confirmed_at IS NOT NULL OFFSET 0
-) found WHERE ids <> '{{}}' LIMIT {BATCHES_PER_PASS}
+) found WHERE ids <> '{{}}' ORDER BY random() LIMIT {BATCHES_PER_PASS}
+"""
+
+# A receiver that answers like this may be refusing only some messages, the probes among them.
+_MAY_BE_THE_MESSAGE = (Cause.HTTP_5XX, Cause.HTTP_4XX, Cause.DEFERRED)
+_GIVE_A_LAST_TRY = f"""
+WITH untried AS (SELECT id FROM deliveries WHERE id = ANY(%(ids)s::text[]) AND attempts = 0),
+moved AS (
+    UPDATE jobs SET lane = {Lane.LAST_TRY:d} WHERE delivery_id = ANY(ARRAY(
+        SELECT delivery_id FROM jobs
+        WHERE delivery_id = ANY(ARRAY(SELECT id FROM untried)) AND lane <> {Lane.LAST_TRY:d}
+        FOR UPDATE SKIP LOCKED
+    ))
+)
+SELECT id FROM untried
 """
 
 _EXPIRED = f"""
@@ -142,8 +158,8 @@ def _wrap_up() -> None:
         if channel.circuit_breaker and channel.active:
             _recover(outage, channel)
         db.session.commit()
-        if outage.announced:
-            outbox.make_channel_due(channel.id)
+        if outage.announced:  # Later retries stay put, or each outage would use one up.
+            outbox.make_channel_due(channel.id, only_first_retries=True)
 
 
 def _recover(outage: Outage, channel: Channel) -> None:
@@ -167,7 +183,11 @@ def _end_waits() -> None:
                 f"{found.error}; the channel has been down since {iso(found.began_at)[:19]}Z, "
                 "and the retry schedule has run out"
             )
-            given_up += _give_up(found.ids, Cause(found.cause), problem)
+            ids = set(found.ids)
+            if found.cause in _MAY_BE_THE_MESSAGE and not found.costs_money:
+                untried = run(db.session.connection(), _GIVE_A_LAST_TRY, ids=as_array(ids))
+                ids -= {row.id for row in untried}
+            given_up += _give_up(list(ids), Cause(found.cause), problem)
         if not given_up:
             run(db.session.connection(), _LAST_CHANCE)
             break

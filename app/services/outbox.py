@@ -6,6 +6,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from app.database import as_array, as_json, run, run_alone
+from app.models import Lane
 from app.services import wakeups
 
 # Whether the jobs of channel `c` have to wait. An inactive channel's go on, to be dead letters.
@@ -47,7 +48,8 @@ WITH RECURSIVE heads AS (
 SELECT c.tenant_id, heads.channel_id, heads.lane, c.max_in_flight, c.send_rate,
        extract(epoch FROM now() - heads.due_at)::float
 FROM heads, LATERAL (SELECT * FROM channels WHERE id = heads.channel_id OFFSET 0) c
-WHERE heads.due_at <= now() AND NOT {CHANNEL_IS_HELD} AND NOT {BREAKER_IS_OPEN}
+WHERE heads.due_at <= now() AND NOT {CHANNEL_IS_HELD}
+  AND (heads.lane = {Lane.LAST_TRY:d} OR NOT {BREAKER_IS_OPEN})
 """
 
 # A token names one batch: the pass's prefix, then the batch's number.
@@ -85,6 +87,9 @@ UPDATE jobs SET due_at = now()
 WHERE delivery_id = ANY(ARRAY(
     SELECT delivery_id FROM jobs
     WHERE handed_at IS NULL AND channel_id = %(channel)s AND due_at > now()
+      AND (NOT %(only_first)s::bool OR (
+          SELECT attempts - faults - probes <= 1 FROM deliveries WHERE id = delivery_id
+      ))
     FOR UPDATE SKIP LOCKED
 ))
 """
@@ -146,7 +151,7 @@ def make_due(connection: sa.Connection, ids: Sequence[str]) -> None:
     run(connection, due, ids=as_array(ids))
 
 
-def make_channel_due(channel_id: str) -> None:
+def make_channel_due(channel_id: str, *, only_first_retries: bool = False) -> None:
     """After a channel has changed, its waiting retries have no reason to wait."""
-    run_alone(_MAKE_CHANNEL_DUE, channel=channel_id)
+    run_alone(_MAKE_CHANNEL_DUE, channel=channel_id, only_first=only_first_retries)
     wakeups.wake_sweeper()

@@ -12,6 +12,7 @@ from app.services.actors import Actor, Permission
 from app.settings import current_settings
 
 BATCH_SIZE = 200
+_SEALED: tuple[Any, ...] = (Channel.sealed, Source.sealed_signing_secret)
 
 _WRONG = (
     "SECRET_KEY is not the key that this database's secrets are encrypted with. Set it to that "
@@ -40,7 +41,17 @@ def rotate(actor: Actor) -> int:
             f"These processes run with another SECRET_KEY: {', '.join(behind)}. "
             "Restart every process with the new key first."
         )
-    count = _encrypt_anew(Channel.sealed) + _encrypt_anew(Source.sealed_signing_secret)
+    count = sum(map(_encrypt_anew, _SEALED))
+    # Web processes have no heartbeat. Whoever encrypts writes here first, and so waits for us.
+    db.session.execute(sa.text("LOCK sealing_keys IN EXCLUSIVE MODE"))
+    only_new = (current_settings().secret_key,)
+    for column in _SEALED:
+        for sealed in db.session.scalars(sa.select(column).where(column != "")):
+            if not vault.opens(sealed, only_new):
+                raise Conflict(
+                    "A web process has just saved a secret under another SECRET_KEY. "
+                    "Restart every process with the new key, and run this again."
+                )
     vault.note_key_in_use()
     db.session.execute(sa.delete(SealingKey).where(SealingKey.id != current))
     audit.add(actor, "rotate_secret", "secret_key", current, None, secrets=count)

@@ -137,7 +137,7 @@ WITH taken AS (
 SELECT {_LEASE} FROM deliveries d, {_MESSAGE} WHERE d.id = ANY(ARRAY(SELECT delivery_id FROM taken))
 """
 
-# `results` is an object keyed by delivery id.
+# `results` is an object keyed by delivery id. A probe may go before it is due, and stays due then.
 RECORD = f"""
 WITH finished AS (
     DELETE FROM jobs
@@ -147,7 +147,10 @@ WITH finished AS (
 ), rescheduled AS (
     UPDATE jobs
     SET token = NULL, handed_at = NULL, leased_at = NULL, due_at = least(
-        now() + make_interval(secs => (%(results)s::jsonb -> delivery_id -> 'delay')::float),
+        greatest(
+            due_at,
+            now() + make_interval(secs => (%(results)s::jsonb -> delivery_id -> 'delay')::float)
+        ),
         (SELECT expires_at FROM deliveries WHERE id = delivery_id)
     )
     WHERE delivery_id = ANY(%(again)s::text[])

@@ -61,9 +61,9 @@ def decrypt(sealed: str) -> str:
     return _cipher(current_settings().secret_keys).decrypt(sealed).decode()
 
 
-def opens(sealed: str) -> bool:
+def opens(sealed: str, keys: Keys | None = None) -> bool:
     try:
-        decrypt(sealed)
+        _cipher(keys or current_settings().secret_keys).decrypt(sealed)
     except InvalidToken:
         return False
     return True

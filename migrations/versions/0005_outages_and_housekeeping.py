@@ -34,6 +34,12 @@ def upgrade() -> None:
         sa.Column("cause", sa.Text(), nullable=False),
         sa.Column("error", sa.Text(), nullable=False),
         sa.Column("probe_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column(
+            "asked_to_wait_until",
+            sa.DateTime(timezone=True),
+            server_default=sa.text("now()"),
+            nullable=False,
+        ),
         sa.Column("probed_at", sa.DateTime(timezone=True), nullable=True),
         sa.Column("probed_type", sa.Text(collation="C"), nullable=True),
         sa.Column("confirmed_at", sa.DateTime(timezone=True), nullable=True),

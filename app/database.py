@@ -15,6 +15,8 @@ from sqlalchemy.orm import DeclarativeBase
 from app.settings import Settings
 
 _HOT_PATH = "hot_path"
+# Each opens when it is first needed. Ten more may be open for a while.
+_POOL_SIZE = 8
 # Both ends ask, so that a machine that vanishes is given up on, with its locks, in half a minute.
 _KEEPALIVES = {"keepalives_idle": "15", "keepalives_interval": "5", "keepalives_count": "3"}
 
@@ -59,6 +61,8 @@ def init_database(app: Flask, settings: Settings) -> None:
     app.config["SQLALCHEMY_DATABASE_URI"] = url
     app.config["SQLALCHEMY_ENGINE_OPTIONS"] = {
         "hide_parameters": True,
+        "pool_size": _POOL_SIZE,
+        "pool_use_lifo": True,
         "pool_pre_ping": True,
         # Filters meet very uneven data, so each query is planned for its own values.
         "connect_args": connect | {"prepare_threshold": None},
@@ -67,6 +71,8 @@ def init_database(app: Flask, settings: Settings) -> None:
         _HOT_PATH: {
             "url": url,
             "hide_parameters": True,
+            "pool_size": _POOL_SIZE,
+            "pool_use_lifo": True,
             "isolation_level": "AUTOCOMMIT",
             "pool_reset_on_return": None,
             "connect_args": connect | {"prepare_threshold": 0},

@@ -59,7 +59,7 @@ SELECT %(event)s, tenant_id, 'delivery.sent', id, retry_count, 'sent' FROM sent
 def database() -> ConnectionPool:
     options = "-c enable_seqscan=off -c jit=off -c plan_cache_mode=force_generic_plan"
     connect = {"autocommit": True, "prepare_threshold": 0, "options": options}
-    return ConnectionPool(settings.database_url, min_size=1, max_size=8, kwargs=connect, open=True)
+    return ConnectionPool(settings.database_url, min_size=1, max_size=16, kwargs=connect, open=True)
 
 
 @cache

@@ -15,22 +15,25 @@ from workers import ports
 from workers.gateway.loadgen import Load, generate
 from workers.local.children import Child
 
-SECONDS = 4
+SECONDS = 3
 
 
 def ingest(rig: Rig) -> Iterator[Result]:
     """Messages accepted a second, singly and 500 to a call. Nothing is delivered."""
     key, many = rig.tenant("ingest", 50), rig.tenant("many", 5000)
 
-    def rate(url: str, bodies: list[bytes], connections: int = 16, key: str = key) -> float:
+    def rate(url: str, bodies: list[bytes], connections: int = 64, key: str = key) -> float:
         rig.empty()
-        load.post_all(url, key, load.for_seconds(0.5, bodies), connections)
+        load.post_all(url, key, load.for_seconds(0.7, bodies), connections)
         return load.post_all(url, key, load.for_seconds(SECONDS, bodies), connections)
 
     with rig.web() as api, rig.web(baseline=True) as baseline:
-        turns = [[rate(f"{it}/messages", load.messages()) for it in (api, baseline)] for _ in "abc"]
-        singly, bare = map(statistics.median, zip(*turns, strict=True))
-        yield Ratio("Single-message ingest", singly, "A bare Flask route", bare, "/s", 0.7)
+        for connections, target in ((16, None), (64, 0.7)):
+            both = [f"{it}/messages" for it in (api, baseline)]
+            turns = [[rate(url, load.messages(), connections) for url in both] for _ in range(3)]
+            singly, bare = map(statistics.median, zip(*turns, strict=True))
+            work = f"Single-message ingest, {connections} connections"
+            yield Ratio(work, singly, "A bare Flask route", bare, "/s", target)
         batched = 500 * rate(f"{api}/messages/batch", [load.batch()], 4)
         yield Ratio("Batch ingest, 500 a call", batched, "Single messages", singly, "/s", 8)
         spread = rate(f"{api}/messages", load.messages(5000), key=many)

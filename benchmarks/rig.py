@@ -77,7 +77,9 @@ class Rig:
 
     def tenant(self, name: str, channel_count: int, way: object = 0, **options: Any) -> str:
         """A tenant whose channel N takes the type `event.N`. Returns its API key."""
-        _, api_key = tenants.create_tenant(cli_actor(), tenants.NewTenant(name=name, rate_limit=0))
+        # With a limit, so that checking it is part of the work, but one that is never reached.
+        new = tenants.NewTenant(name=name, rate_limit=1_000_000)
+        _, api_key = tenants.create_tenant(cli_actor(), new)
         for n in range(channel_count):
             self.channel(api_key, n, {"url": f"{self.receiver}/{way}/{n}"}, **options)
         return api_key

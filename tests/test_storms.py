@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import sqlalchemy as sa
 
-from app.services import admission, bursts, ingest, metrics
+from app.services import admission, bursts, metrics, storing
 from app.services.cascade import fire_due
 from tests.support.alert_providers import Telegram
 from tests.support.clients import Api
@@ -183,7 +183,7 @@ def test_if_the_first_ones_write_failed_the_next_goes_out(
     Gateway(receiver).channel(acme, config={"to": PHONE})
     sender = source(dedupe_mode=mode)
     with monkeypatch.context() as broken:
-        broken.setattr(ingest, "_STORE", "SELECT 1 / 0")
+        broken.setattr(storing, "_WRITE", "SELECT 1 / 0")
         with pytest.raises(sa.exc.DataError):
             alert(sender)
     reply = alert(sender)

@@ -10,8 +10,8 @@ from granian.log import LogLevels
 from app.factory import create_app
 from workers.ports import check_port, resolve
 
-# Each holds a database connection while it serves a request.
-THREADS = 8
+# Those that accept messages at the same moment share a statement and a commit.
+THREADS = 16
 
 
 def serve(host: str, port: int, processes: int, load_app: Callable[[], Flask] = create_app) -> None:

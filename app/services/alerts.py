@@ -9,8 +9,8 @@ from msgspec import Meta
 from app.errors import Overloaded, RateLimited, Refusal
 from app.services import admission, bursts, ingest
 from app.services.incoming import MAX_ALERTS, NewMessage, Severity, check_limits
-from app.services.ingest import Accepted
 from app.services.keys import Sender
+from app.services.storing import Accepted
 from app.validation import convert
 
 _SEVERITIES: dict[str, Severity] = {

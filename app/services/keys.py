@@ -2,11 +2,13 @@
 
 import hashlib
 import secrets
-from dataclasses import dataclass
+from collections.abc import Sequence
 
+import msgspec
 import sqlalchemy as sa
 
-from app.database import database_now, db, run_alone
+from app.combiner import Combiner
+from app.database import as_json, database_now, db, run_alone
 from app.errors import Forbidden, NotFound, Unauthorized
 from app.models import ApiKey, Link, Role, Source
 from app.services import audit
@@ -19,20 +21,28 @@ DEFAULT_SOURCE = "default"
 # Room for every source to have a few, as it must while one is being replaced.
 MAX_KEYS = 5000
 
-# All that ingest needs to know, in one round trip.
+# All that ingest needs to know, in one round trip, in the order of _Found's fields.
 _AUTHENTICATE = f"""
-SELECT k.id, k.name, k.tenant_id IS NULL AS staff, k.source_id IS NOT NULL AS sends_only,
-       t.id AS tenant_id, t.rate_limit AS tenant_limit, t.routing_version,
-       t.suspended, lower(%(tenant)s) IN (t.id, lower(t.name)) AS is_named_tenant,
-       s.id AS source_id, s.rate_limit AS source_limit, s.dedupe_window_seconds,
-       CASE WHEN s.dedupe_mode = 'collapse' THEN s.collapse_interval_seconds END AS collapse,
-       s.derive_dedupe_key, s.max_connections, s.sealed_signing_secret,
-       coalesce(k.last_used_at < now() - interval '1 minute', true) AS use_is_news
-FROM api_keys k
+SELECT coalesce(json_object_agg(asked.n, json_build_array(
+    k.id, k.name, k.tenant_id IS NULL, k.source_id IS NOT NULL,
+    lower(asked.tenant) IN (t.id, lower(t.name)),
+    coalesce(k.last_used_at < now() - interval '1 minute', true),
+    CASE WHEN t.id IS NOT NULL THEN json_build_array(
+        t.id, t.rate_limit, s.id, s.rate_limit, t.routing_version, t.suspended,
+        s.dedupe_window_seconds,
+        CASE WHEN s.dedupe_mode = 'collapse' THEN s.collapse_interval_seconds END,
+        s.derive_dedupe_key, s.max_connections, s.sealed_signing_secret
+    ) END
+)), '{{}}')::text
+FROM json_to_recordset(%(asked)s::text::json) AS asked(n int, hash text, tenant text)
+JOIN LATERAL (
+    SELECT * FROM api_keys WHERE key_hash = decode(asked.hash, 'base64') AND revoked_at IS NULL
+    OFFSET 0
+) k ON true
 LEFT JOIN LATERAL (
-    SELECT * FROM tenants WHERE id = coalesce(k.tenant_id, %(tenant)s)
+    SELECT * FROM tenants WHERE id = coalesce(k.tenant_id, asked.tenant)
     UNION ALL
-    SELECT * FROM tenants WHERE k.tenant_id IS NULL AND lower(name) = lower(%(tenant)s)
+    SELECT * FROM tenants WHERE k.tenant_id IS NULL AND lower(name) = lower(asked.tenant)
     LIMIT 1
 ) t ON true
 LEFT JOIN LATERAL (
@@ -41,7 +51,6 @@ LEFT JOIN LATERAL (
     SELECT * FROM sources WHERE tenant_id = t.id AND lower(name) = '{DEFAULT_SOURCE}'
     LIMIT 1
 ) s ON true
-WHERE k.key_hash = %(hash)s AND k.revoked_at IS NULL
 """
 
 _NOTE_USE = """
@@ -56,8 +65,7 @@ class NewKey(Input):
     source_id: Label | None = None
 
 
-@dataclass(frozen=True)
-class Sender:
+class Sender(msgspec.Struct, frozen=True, array_like=True):
     """The source that a key sends as."""
 
     tenant_id: str
@@ -72,6 +80,19 @@ class Sender:
     derives_dedupe_key: bool = False
     max_connections: int = 0
     sealed_signing_secret: str | None = None
+
+
+class _Found(msgspec.Struct, array_like=True):
+    id: str
+    name: str
+    staff: bool
+    sends_only: bool
+    is_named_tenant: bool | None
+    use_is_news: bool
+    sender: Sender | None
+
+
+_read_found = msgspec.json.Decoder(dict[int, _Found]).decode
 
 
 def hash_token(token: str) -> bytes:
@@ -142,21 +163,32 @@ def bearer_token(authorization: str) -> str:
     return token.strip()
 
 
-def authenticate(token: str, tenant: str | None) -> tuple[Actor, Sender | None]:
-    """`tenant` is the name or id that a staff key acts for."""
+def _look_up(calls: Sequence[tuple[bytes, str | None]]) -> list[_Found | None]:
+    """Each call is a key's hash and the tenant that was named."""
+    numbers = {call: n for n, call in enumerate(calls)}
+    asked = as_json([{"n": n, "hash": key, "tenant": of} for (key, of), n in numbers.items()])
     try:
-        rows = run_alone(_AUTHENTICATE, hash=hash_token(token), tenant=tenant)
+        rows = run_alone(_AUTHENTICATE, asked=asked)
     except sa.exc.OperationalError as error:
         if not error.connection_invalidated:
             raise
         # The first request after a restart of PostgreSQL meets a stale connection.
-        rows = run_alone(_AUTHENTICATE, hash=hash_token(token), tenant=tenant)
-    if not rows:
+        rows = run_alone(_AUTHENTICATE, asked=asked)
+    found = _read_found(rows[0][0])
+    return [found.get(numbers[call]) for call in calls]
+
+
+_look_up_together = Combiner(_look_up)
+
+
+def authenticate(token: str, tenant: str | None) -> tuple[Actor, Sender | None]:
+    """`tenant` is the name or id that a staff key acts for. Nothing is cached."""
+    key = _look_up_together((hash_token(token), tenant))
+    if key is None:
         raise Unauthorized("This API key is unknown or has been revoked.")
-    key = rows[0]
     if tenant and not key.is_named_tenant:
         raise NotFound("There is no tenant with the name or id in the Restante-Tenant header.")
-    if key.suspended and not key.staff:
+    if key.sender and key.sender.suspended and not key.staff:
         raise suspended()
     if key.use_is_news:
         run_alone(_NOTE_USE, id=key.id)
@@ -164,22 +196,8 @@ def authenticate(token: str, tenant: str | None) -> tuple[Actor, Sender | None]:
         permissions = frozenset({Permission.SEND})
     else:
         permissions = ROLE_PERMISSIONS[Role.ADMIN if key.staff else Role.OWNER]
-    actor = Actor("api_key", key.id, key.name, permissions, key.tenant_id)
-    if key.tenant_id is None:
-        return actor, None
-    return actor, Sender(
-        key.tenant_id,
-        key.tenant_limit,
-        key.source_id,
-        key.source_limit,
-        key.routing_version,
-        key.suspended,
-        key.dedupe_window_seconds,
-        key.collapse,
-        key.derive_dedupe_key,
-        key.max_connections,
-        key.sealed_signing_secret,
-    )
+    tenant_id = key.sender.tenant_id if key.sender else None
+    return Actor("api_key", key.id, key.name, permissions, tenant_id), key.sender
 
 
 def sender_of(actor: Actor, sender: Sender | None) -> Sender:

@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
@@ -27,6 +28,7 @@ WHERE tenant_id = %(tenant)s AND since <= %(version)s AND (until IS NULL OR unti
 ORDER BY channel_id
 """
 
+_WILDCARD = re.compile(r"[*?\[]")
 _RANK = {severity: rank for rank, severity in enumerate(get_args(Severity))}
 
 
@@ -102,6 +104,12 @@ class Router:
         self._candidates = candidates
         self._known = {each.name.lower(): each for each in candidates}
         self._known |= {each.channel_id: each for each in candidates}
+        # By what a topic has before its first wildcard, so that thousands of channels cost little.
+        self._by_prefix: defaultdict[str, list[Candidate]] = defaultdict(list)
+        for each in candidates:
+            for topic in each.topics:
+                self._by_prefix[_WILDCARD.split(topic, 1)[0]].append(each)
+        self._prefix_lengths = sorted(set(map(len, self._by_prefix)))
         self.route = lru_cache(maxsize=256)(self._route)
 
     def skipped(self, envelope: Envelope) -> list[tuple[Candidate, Skip]]:
@@ -123,9 +131,12 @@ class Router:
 
     def _route(self, envelope: Envelope) -> list[str]:
         envelope = self._with_ids(envelope)
-        named = envelope.named
-        asked = self._candidates if named is None else map(self._known.__getitem__, sorted(named))
-        return [each.channel_id for each in asked if not each.skip(envelope)]
+        ids = self._may_match(envelope.type) if envelope.named is None else envelope.named
+        return [id for id in sorted(ids) if not self._known[id].skip(envelope)]
+
+    def _may_match(self, type: str) -> set[str]:
+        found = (self._by_prefix.get(type[:length], ()) for length in self._prefix_lengths)
+        return {each.channel_id for each in chain.from_iterable(found)}
 
 
 @lru_cache(maxsize=2000)

@@ -10,6 +10,7 @@ from app.database import UNAVAILABLE
 from app.errors import Overloaded, Refusal, Unauthorized
 from app.services import ingest, keys
 from app.services.incoming import NewMessage
+from app.services.storing import Accepted
 from app.validation import Label, decode
 
 log = structlog.get_logger()
@@ -41,7 +42,7 @@ class Stream:
             return {"status": 500, "error": {"code": "internal_error", "message": "Try again."}}
         return {"status": refusal.status, "error": refusal.describe()}
 
-    def _accept(self, frame: bytes) -> ingest.Accepted:
+    def _accept(self, frame: bytes) -> Accepted:
         # Checked each time: the key may have been revoked, or its source changed.
         sender = keys.sender_of(*keys.authenticate(self.token, self.tenant))
         if sender.sealed_signing_secret not in (None, self.signed_with):

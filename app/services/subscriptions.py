@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from app.database import db
 from app.models import Channel, Delivery, Event, Message, Tenant
-from app.services import ingest, routing, wakeups
+from app.services import routing, storing, wakeups
 from app.services.incoming import NewMessage
 from app.services.keys import Sender
 from app.services.sources import EVENT_SOURCE
@@ -58,7 +58,8 @@ def _forward(tenant_id: str, pairs: list[tuple[Event, NewMessage]]) -> None:
         # A channel is not told of its own outage.
         message.channels = [id for id in subscribers(event.type) if id != event.channel_id]
     sender, messages = Sender(tenant_id, 0, EVENT_SOURCE, 0, version, False), [m for _, m in pairs]
-    ingest.store(db.session.connection(), ingest.Intake(sender, messages, "event"))
+    rows = storing.rows_for(storing.Intake(sender, messages, "event"))
+    storing.write(db.session.connection(), [rows])
 
 
 def _about_delivery(event: Event, delivery: Any) -> NewMessage:

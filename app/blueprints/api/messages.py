@@ -14,6 +14,7 @@ from app.services import alerts, cascade, ingest, messages, redaction
 from app.services.incoming import NewBatch, NewMessage
 from app.services.keys import Sender
 from app.services.paging import Paging
+from app.services.storing import Accepted
 
 R = TypeVar("R", bound=replies.Message)
 
@@ -25,7 +26,7 @@ _REFUSALS = {
 
 
 @route("POST", "/messages", "Send a message", status=202, also=_REFUSALS, example=_EXAMPLE)
-def send_message(sender: Sender, body: NewMessage, idempotency_key: str | None) -> ingest.Accepted:
+def send_message(sender: Sender, body: NewMessage, idempotency_key: str | None) -> Accepted:
     """It goes to the channels that it names, else to those whose `topics` match its type."""
     [accepted] = ingest.accept(sender, [body], idempotency_key)
     return accepted

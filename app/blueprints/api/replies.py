@@ -12,8 +12,8 @@ from app.models import Status
 from app.services import paging
 from app.services.deliveries import Hold
 from app.services.incoming import Severity
-from app.services.ingest import Accepted
 from app.services.routing import Skip
+from app.services.storing import Accepted
 
 T = TypeVar("T")
 Row = TypeVar("Row")

@@ -103,9 +103,13 @@ def _set_on_connect(engine: sa.Engine, **parameters: str) -> None:
         connection.commit()
 
 
-def limit_idle_transactions(seconds: int) -> None:
-    """For a process that never waits inside one: if it freezes, PostgreSQL frees its locks."""
-    _set_on_connect(db.engine, idle_in_transaction_session_timeout=f"{seconds}s")
+def configure_for_chores() -> None:
+    """For a process that polls by index, and never waits inside a transaction.
+
+    Stale statistics then cannot make a poll read a whole table, and if the process freezes,
+    PostgreSQL frees its locks.
+    """
+    _set_on_connect(db.engine, enable_seqscan="off", idle_in_transaction_session_timeout="30s")
     disconnect()
 
 

@@ -1,5 +1,7 @@
 """What is deleted by age or with its tenant, and what never is."""
 
+from datetime import UTC
+
 import pytest
 
 from app.database import db
@@ -60,7 +62,8 @@ def test_settled_messages_go_after_thirty_days_with_all_that_hangs_on_them(acme,
     ]
     assert count("audit") == audited
     health.fold_tallies()
-    assert count("tallies", "count <> 0") == 1
+    assert count("tallies", "count <> 0 AND state NOT LIKE '%%sent'") == 0
+    assert sum(bar.counts.total() for bar in health.bars(cli_actor(), "30d", UTC)) == 1
 
 
 @pytest.mark.parametrize(

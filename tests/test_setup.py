@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 from contextlib import contextmanager
+from datetime import UTC
 
 import flask_migrate
 import psutil
@@ -151,6 +152,7 @@ def test_a_database_filled_under_the_first_schema_upgrades_whole(app, environ):
         assert (row.delivery.cause, row.channel.adapter) == ("timeout", "webhook")
         assert events.list_events(cli_actor(), Paging()).items[0].status == "failed"
         assert health.dead_letter_count(cli_actor()) == 1
+        assert health.bars(cli_actor(), "30d", UTC)[-1].counts == {"failed": 1}
         disconnect()
 
 

@@ -1,6 +1,6 @@
 """The sweeper's other work. Each is safe in several sweepers at once, so standbys do it too."""
 
-from app.database import limit_idle_transactions
+from app.database import configure_for_chores
 from app.services import (
     bursts,
     cascade,
@@ -19,7 +19,7 @@ from workers.lifetime import Periodic
 
 
 def start_chores() -> list[Periodic]:
-    limit_idle_transactions(30)
+    configure_for_chores()
     recovery.note_stuck_at_start()
     return [
         Periodic("recovery", 1, recovery.recover),

@@ -1,6 +1,7 @@
 """Starting and stopping, for processes and their threads."""
 
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, cast
@@ -27,6 +28,11 @@ class StopFlag:
 
     def _on_signal(self, *_: Any) -> None:
         self.raised = True
+
+
+def share_the_interpreter() -> None:
+    """By default a busy thread makes another wait 5 ms after each of its round trips."""
+    sys.setswitchinterval(0.0005)
 
 
 def this_app() -> Flask:

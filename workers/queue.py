@@ -15,7 +15,7 @@ def open_queue(redis_url: str, timeout: float | None) -> rq.Queue:
     return rq.Queue("restante", connection=connection, serializer=JSONSerializer)
 
 
-def enqueue(queue: rq.Queue, batches: Mapping[str, Sequence[str]]) -> None:
+def enqueue(queue: rq.Queue, batches: Mapping[str, Sequence[str]], at_front: bool = False) -> None:
     queue.enqueue_many(
         rq.Queue.prepare_data(
             _FUNCTION,
@@ -23,6 +23,7 @@ def enqueue(queue: rq.Queue, batches: Mapping[str, Sequence[str]]) -> None:
             job_id=token,
             description=f"{len(ids)} deliveries",
             timeout=-1,
+            at_front=at_front,
             # PostgreSQL has the record, and hands out again whatever RQ drops.
             result_ttl=0,
             failure_ttl=60,

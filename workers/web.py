@@ -1,5 +1,6 @@
 """Serves the app with Granian."""
 
+import gc
 from collections.abc import Callable
 
 from flask import Flask
@@ -14,7 +15,13 @@ from workers.ports import check_port, resolve
 THREADS = 16
 
 
-def serve(host: str, port: int, processes: int, load_app: Callable[[], Flask] = create_app) -> None:
+def _load_app() -> Flask:
+    app = create_app()
+    gc.freeze()  # All of this stays, so no collection need pause a request to look at it.
+    return app
+
+
+def serve(host: str, port: int, processes: int, load_app: Callable[[], Flask] = _load_app) -> None:
     check_port(host, port)
     Granian(
         "restante",

@@ -13,6 +13,7 @@ from typing import Any
 
 import aiohttp
 import msgspec
+from aiohttp import BytesPayload
 from werkzeug.http import parse_date
 from yarl import URL
 
@@ -107,7 +108,10 @@ class Http:
             async with (
                 asyncio.timeout(self.timeout),
                 self._session.post(
-                    url, data=request.body, headers=request.headers, allow_redirects=False
+                    url,
+                    data=BytesPayload(request.body),
+                    headers=request.headers,
+                    allow_redirects=False,
                 ) as response,
             ):
                 reply = Reply(response.status, response.headers, b"")

@@ -5,6 +5,7 @@ import hmac
 import secrets
 import time
 from collections.abc import Iterable
+from functools import lru_cache
 
 import msgspec
 
@@ -33,9 +34,9 @@ def rotated(keys: Iterable[SigningKey]) -> tuple[SigningKey, ...]:
 def signature_headers(
     keys: Iterable[SigningKey], webhook_id: str, timestamp: int, body: bytes
 ) -> dict[str, str]:
-    content = f"{webhook_id}.{timestamp}.".encode() + body
+    prefix = f"{webhook_id}.{timestamp}.".encode()
     digests = (
-        hmac.digest(base64.b64decode(key.secret.removeprefix(_PREFIX)), content, "sha256")
+        _digest(key.secret, prefix, body)
         for key in keys
         if key.expires is None or timestamp < key.expires
     )
@@ -44,3 +45,15 @@ def signature_headers(
         "webhook-timestamp": str(timestamp),
         "webhook-signature": " ".join(f"v1,{base64.b64encode(raw).decode()}" for raw in digests),
     }
+
+
+def _digest(secret: str, prefix: bytes, body: bytes) -> bytes:
+    signer = _keyed(secret).copy()
+    signer.update(prefix)
+    signer.update(body)
+    return signer.digest()
+
+
+@lru_cache(maxsize=10_000)
+def _keyed(secret: str) -> hmac.HMAC:
+    return hmac.new(base64.b64decode(secret.removeprefix(_PREFIX)), digestmod="sha256")

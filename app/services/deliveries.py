@@ -69,16 +69,21 @@ class Listed:
 
 
 def newest_first(
-    actor: Actor, where: DeliveryFilter, limit: int, before: tuple[Any, ...] | None
+    actor: Actor,
+    where: DeliveryFilter,
+    limit: int | None,
+    before: tuple[Any, ...] | None,
+    down_to: tuple[Any, ...] | None = None,
 ) -> sa.Subquery:
-    """The matches that precede a position in ORDER.
+    """The matches that precede a position in ORDER, down to and with another.
 
     Every index has the status ahead of the time, so each status is read by itself and merged.
     """
     per_status = [
         sa.select(Delivery.__table__)
         .where(replace(where, status=status).where(actor))
-        .where(sa.tuple_(*ORDER) < before if before else sa.true())
+        .where(sa.tuple_(*ORDER) < sa.tuple_(*before) if before else sa.true())
+        .where(sa.tuple_(*ORDER) >= sa.tuple_(*down_to) if down_to else sa.true())
         .order_by(*(key.desc() for key in ORDER))
         .limit(limit)
         for status in ([where.status] if where.status else Status)

@@ -1,10 +1,11 @@
 """Deliveries as CSV: no payloads, flat memory, and no cell that a spreadsheet would run."""
 
-from collections.abc import Iterator
-from datetime import datetime
-from typing import Any, cast
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import UTC, datetime
+from typing import Any
 
-import psycopg
 import sqlalchemy as sa
 
 from app.database import db
@@ -14,25 +15,31 @@ from app.services.deliveries import newest_first
 from app.services.filters import DeliveryFilter
 
 CHUNK_SIZE = 10_000
+# Chunks that are read at once.
+READERS = 2
 
 # A cell may also start after a semicolon or tab, for a spreadsheet that splits on those.
-_FORMULA_START = r"(^|[;\t\r\n])(\s*[-=+@\uFF1D\uFF0B\uFF0D\uFF20])"
+_FORMULA = r"\s*[-=+@\uFF1D\uFF0B\uFF0D\uFF20]"
+_FORMULA_START = rf"(^|[;\t\r\n])({_FORMULA})"
+# Most text has none of this, and is spared the replacing.
+_NEEDS_CARE = rf'[",;\t\r\n]|^{_FORMULA}'
 
 
 def _text(column: Any) -> sa.ColumnElement[str]:
-    return sa.func.regexp_replace(column, _FORMULA_START, r"\1'\2", "g")
+    defused = sa.func.regexp_replace(column, _FORMULA_START, r"\1'\2", "g")
+    quoted = sa.func.concat('"', sa.func.replace(defused, '"', '""'), '"')
+    return sa.case((column.regexp_match(_NEEDS_CARE), quoted), else_=column)
 
 
 def _time(column: Any) -> sa.ColumnElement[str]:
     return sa.func.to_char(column, 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"')
 
 
-def _columns(row: Any, names: Any) -> dict[str, Any]:
+def _cells(row: Any, names: Any) -> dict[str, Any]:
     return {
         "id": row.id,
         "updated_at": _time(row.updated_at),
-        "tenant": names.tenant,
-        "channel": names.channel,
+        "tenant,channel": names.op("->>")(row.channel_id),
         "type": _text(row.type),
         "status": row.status,
         "cause": row.cause,
@@ -51,36 +58,47 @@ def _columns(row: Any, names: Any) -> dict[str, Any]:
 
 def csv_chunks(actor: Actor, where: DeliveryFilter) -> Iterator[bytes]:
     """Newest first. Each chunk is its own transaction: a long snapshot slows the sweeper."""
-    # Made safe once for each channel and not for each row, which the OFFSET sees to.
-    names = (
-        sa.select(
-            Channel.id, _text(Channel.name).label("channel"), _text(Tenant.name).label("tenant")
-        )
-        .join(Tenant)
-        .where(actor.owns(Channel.tenant_id))
-        .offset(0)
-        .subquery()
-    )
-    before = None
-    while True:
-        matches = newest_first(actor, where, CHUNK_SIZE, before)
-        lines = _copy(
-            sa.select(*(it.label(name) for name, it in _columns(matches.c, names.c).items()))
-            .join_from(matches, names, names.c.id == matches.c.channel_id)
-            .order_by(matches.c.updated_at.desc(), matches.c.id.desc())
-        )
+    (header, query), engine = _chunk_query(actor, where), db.engine
+
+    def read(span: dict[str, object]) -> bytes:
+        with engine.connect() as connection:
+            return str(connection.scalar(query, span) or "").encode()
+
+    yield header.encode()
+    with ThreadPoolExecutor(READERS) as readers:
+        under_way: deque[Future[bytes]] = deque()
+        for span in _spans(actor, where):
+            under_way.append(readers.submit(read, span))
+            if len(under_way) > READERS:
+                yield under_way.popleft().result()
+        yield from (chunk.result() for chunk in under_way)
+
+
+def _spans(actor: Actor, where: DeliveryFilter) -> Iterator[dict[str, object]]:
+    """Where each chunk begins and ends. Finding that reads little but an index."""
+    row = newest_first(actor, where, CHUNK_SIZE, _bound("before")).c
+    last_of_chunk = sa.select(row.updated_at, row.id).offset(CHUNK_SIZE - 1)
+    last_of_chunk = last_of_chunk.order_by(row.updated_at.desc(), row.id.desc())
+    position: Sequence[object] | None = (datetime.max.replace(tzinfo=UTC), "")
+    while position:
+        span = dict(zip(("before_time", "before_id"), position, strict=True))
+        position = db.session.execute(last_of_chunk, span).first()
         db.session.commit()
-        yield b"".join(lines[1:] if before else lines)
-        if len(lines) <= CHUNK_SIZE:
-            return
-        last_id, updated_at, _ = bytes(lines[-1]).decode().split(",", 2)
-        before = (datetime.fromisoformat(updated_at), last_id)
+        time, id = position or (datetime.min.replace(tzinfo=UTC), "")
+        yield span | {"down_to_time": time, "down_to_id": id}
 
 
-def _copy(query: sa.Select[Any]) -> list[Any]:
-    """The header and each row, written by PostgreSQL, which is far quicker at it."""
-    compiled = query.compile(db.engine)
-    driver = cast(psycopg.Connection[Any], db.session.connection().connection.driver_connection)
-    statement = f"COPY ({compiled}) TO STDOUT (FORMAT csv, HEADER)".encode()
-    with driver.cursor().copy(statement, compiled.params) as copy:
-        return list(copy)
+def _bound(name: str) -> tuple[Any, ...]:
+    time = sa.bindparam(f"{name}_time", type_=sa.DateTime(timezone=True))
+    return time, sa.bindparam(f"{name}_id", type_=sa.Text)
+
+
+def _chunk_query(actor: Actor, where: DeliveryFilter) -> tuple[str, sa.Select[Any]]:
+    """PostgreSQL writes a chunk as one value. Row by row, Python would take most of the time."""
+    both = _text(Tenant.name) + "," + _text(Channel.name)
+    names = sa.select(sa.func.jsonb_object_agg(Channel.id, both)).join_from(Channel, Tenant)
+    row = newest_first(actor, where, None, _bound("before"), _bound("down_to")).c
+    cells = _cells(row, names.where(actor.owns(Channel.tenant_id)).scalar_subquery())
+    line = sa.func.format(",".join(["%s"] * len(cells)) + "\n", *cells.values())
+    # With no join above the sorted rows, the aggregate sees them in their order.
+    return ",".join(cells) + "\n", sa.select(sa.func.string_agg(line, ""))

@@ -27,6 +27,9 @@ SELECT state, hour, channel_id, tenant_id, sum(count) FROM taken GROUP BY 1, 2, 
 UNION ALL
 SELECT 'all_failed', 'epoch', channel_id, tenant_id, sum(count) FROM taken
 WHERE state = 'failed' GROUP BY 3, 4
+UNION ALL
+SELECT 'tenant_' || state, hour, tenant_id, tenant_id, sum(count) FROM taken
+WHERE hour > 'epoch' GROUP BY 1, 2, 3
 ON CONFLICT (state, hour, channel_id) DO UPDATE SET count = tallies.count + excluded.count
 """
 
@@ -76,15 +79,16 @@ def bars(actor: Actor, period: str, zone: tzinfo, channel_id: str | None = None)
     starts = [first + width * n for n in range(count)]
     result = [Bar(start, start + width - timedelta.resolution) for start in starts]
 
-    rows = _tallies(actor, [channel_id] if channel_id else None)
+    rows = _tallies(actor, [channel_id]) if channel_id else _tenant_tallies(actor)
+    names = {f"{'' if channel_id else 'tenant_'}{it}": it for it in ("sent", "delivered", "failed")}
+    bar = sa.func.date_bin(width, rows.c.hour, first).label("bar")
     query = (
-        sa.select(rows.c.hour, rows.c.state, _total(rows))
-        .where(rows.c.state.in_(["sent", "delivered", "failed"]))
-        .where(rows.c.hour.between(starts[0], result[-1].end))
-        .group_by(rows.c.hour, rows.c.state)
+        sa.select(bar, rows.c.state, _total(rows))
+        .where(rows.c.state.in_(names), rows.c.hour.between(first, result[-1].end))
+        .group_by(bar, rows.c.state)
     )
     for hour, state, total in db.session.execute(query):
-        result[(hour - starts[0]) // width].counts[state] += total
+        result[(hour - starts[0]) // width].counts[names[state]] += total
     return result
 
 
@@ -202,6 +206,16 @@ def _tallies(actor: Actor, channel_ids: Collection[str] | None) -> sa.Subquery:
         parts[1].with_only_columns(*unfolded, changes.tenant_id).where(changes.state == "failed")
     )
     return sa.union_all(*parts, failed).subquery()
+
+
+def _tenant_tallies(actor: Actor) -> sa.Subquery:
+    actor.require(Permission.READ)
+    changes = tally_changes.c
+    folded = sa.select(Tally.state, Tally.hour, Tally.count.label("n"))
+    unfolded = sa.select("tenant_" + changes.state, changes.hour, changes["count"])
+    return sa.union_all(
+        folded.where(actor.owns(Tally.tenant_id)), unfolded.where(actor.owns(changes.tenant_id))
+    ).subquery()
 
 
 def _total(rows: sa.Subquery) -> sa.ColumnElement[int]:

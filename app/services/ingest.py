@@ -73,7 +73,7 @@ def _store(intake: Intake) -> list[Accepted]:
                 connection, intake.sender, intake.messages, intake.ids, intake.burst_ids
             )
             storing.write(connection, [rows := storing.rows_for(intake, places)])
-        wakeups.wake_sweeper()
+        wakeups.announce_arrival()
         return rows.accepted
     rows = storing.rows_for(intake)
     small = len(rows.messages) + len(rows.deliveries) <= SMALL_ROWS
@@ -87,7 +87,7 @@ def _store(intake: Intake) -> list[Accepted]:
 def _commit(requests: Sequence[storing.Rows]) -> list[list[Accepted]]:
     with hot_connection() as connection:
         storing.write(connection, requests)
-    wakeups.wake_sweeper()
+    wakeups.announce_arrival()
     return [rows.accepted for rows in requests]
 
 

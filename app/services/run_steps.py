@@ -153,7 +153,8 @@ def _room(lane: RunChannel, depth: int) -> int:
         return min(TRIAL_SIZE - lane.recent_sent - lane.recent_failed, depth) - lane.in_flight
     if lane.stage == Stage.FLOWING:
         depth = min(depth, max(REVIEW_SIZE, lane.sent))  # Trust grows with success.
-    return min(depth - lane.in_flight, replay.CHUNK_SIZE * 2)
+    # Topping up costs about the same for few as for many, so it waits until half are out.
+    return min(depth - lane.in_flight, replay.CHUNK_SIZE * 2) if lane.in_flight <= depth / 2 else 0
 
 
 def _allowance(this: ReplayRun, now: datetime) -> int:

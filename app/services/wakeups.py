@@ -5,6 +5,7 @@ import msgspec
 from app.redis_client import optional_redis
 
 TOPIC = "restante:wake"
+ARRIVAL = b"new"
 
 
 class Failure(msgspec.Struct, array_like=True):
@@ -29,7 +30,14 @@ class Feedback(msgspec.Struct, array_like=True):
 
 
 def wake_sweeper(feedback: dict[str, Feedback] | None = None) -> None:
-    payload = msgspec.json.encode(feedback) if feedback else b""
+    _publish(msgspec.json.encode(feedback) if feedback else b"")
+
+
+def announce_arrival() -> None:
+    _publish(ARRIVAL)
+
+
+def _publish(payload: bytes) -> None:
     optional_redis().attempt(lambda client: client.publish(TOPIC, payload))
 
 

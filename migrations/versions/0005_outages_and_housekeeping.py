@@ -129,3 +129,7 @@ def upgrade() -> None:
         ),
     )
     op.execute("ALTER TABLE send_counts SET (vacuum_truncate = off)")
+    op.execute("""
+        INSERT INTO tallies (state, hour, channel_id, tenant_id, count)
+        SELECT 'tenant_' || state, hour, tenant_id, tenant_id, sum(count) FROM tallies
+        WHERE hour > 'epoch' GROUP BY 1, 2, 3""")

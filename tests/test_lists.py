@@ -105,6 +105,16 @@ def test_no_cell_of_an_export_is_a_formula(acme, cli, start):
         assert row[column] == f"'{start}SUM(A1);' {start}SUM(A2)"
 
 
+@pytest.mark.parametrize("text", ['say "hi", twice', "a;b", "back\\slash %s", "two\nlines", "Ünï"])
+def test_an_export_reads_back_as_it_was(acme, cli, text):
+    name = text.replace("\n", " ")
+    acme.channel(URL, name)
+    fail([acme.send(name)], error=text)
+    [row] = csv.DictReader(io.StringIO(cli("export").stdout))
+    assert (row["tenant"], row["channel"], row["type"]) == ("acme", name, name)
+    assert (row["last_error"], row["attempts"], row["sent_at"]) == (text, "0", "")
+
+
 def test_a_download_follows_the_filter_streams_and_opens_in_excel(acme, sign_in):
     acme.channel(URL, "Заказы 注文")
     [id] = fail([acme.send()])

@@ -62,11 +62,11 @@ def test_the_same_rq_job_run_twice_sends_once(acme, receiver, pipeline):
     [job] = jobs.jobs
     jobs.enqueue(job.func_name, *job.args, job_id="while-sending")
     pipeline.spawn("worker")
-    wait_for(lambda: jobs.fetch_job("while-sending").is_finished)
+    wait_for(lambda: not jobs.fetch_job("while-sending"))
     receiver.release.set()
     assert acme.settled(id)["attempts"] == 1
     jobs.enqueue(job.func_name, *job.args, job_id="afterwards")
-    wait_for(lambda: jobs.fetch_job("afterwards").is_finished)
+    wait_for(lambda: not jobs.fetch_job("afterwards"))
     assert receiver.arrivals("/hang") == {id: 1}
 
 

@@ -25,7 +25,6 @@ def enqueue(queue: rq.Queue, batches: Mapping[str, Sequence[str]], at_front: boo
             timeout=-1,
             at_front=at_front,
             # PostgreSQL has the record, and hands out again whatever RQ drops.
-            result_ttl=0,
             failure_ttl=60,
             ttl=600,
         )

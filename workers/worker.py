@@ -62,18 +62,33 @@ class _Worker(rq.SimpleWorker):
     def check_for_suspension(self, burst: bool) -> None:
         """Deliveries are held by pausing their channel, not the queue."""
 
+    def set_state(self, state: str, pipeline: Pipeline | None = None) -> None:
+        """Idle or busy: it changes hundreds of times a second, and nothing reads it."""
+
     def heartbeat(self, timeout: int | None = None, pipeline: Pipeline | None = None) -> None:
-        # RQ calls this between tries to dequeue, even while Redis is away.
-        if self._stop.raised and self.get_state() != "busy":
+        # RQ calls this between tries to dequeue, even while Redis is away. A job that it has
+        # just taken is handed out again.
+        if self._stop.raised:
             raise rq.exceptions.StopRequested
-        # And four times for each job, though only tools such as `rq info` look at it.
+        # And three times for each job, though only tools such as `rq info` look at it.
         if time.monotonic() >= self._beat_at:
             self._beat_at = time.monotonic() + RQ_HEARTBEAT_SECONDS
             super().heartbeat(timeout, pipeline)
 
     def execute_job(self, job: rq.job.Job, queue: rq.Queue) -> None:
-        super().execute_job(job, queue)
-        wakeups.wake_sweeper()
+        """Without RQ's registries of started and finished jobs, which cost more than a send.
+
+        PostgreSQL has the record, and whatever a job leaves undone is handed out again.
+        """
+        try:
+            job.perform()
+        except Exception:
+            log.exception("job_failed", job=job.id)
+        with self.connection.pipeline(transaction=False) as finish:
+            finish.lrem(queue.intermediate_queue_key, 1, job.id)
+            finish.delete(job.key)
+            finish.publish(wakeups.TOPIC, b"")
+            finish.execute()
         while not (self._courier.wait_until_at_most(self._room_at, 1) or self._stop.raised):
             pass
 

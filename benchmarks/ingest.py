@@ -11,6 +11,7 @@ from benchmarks import load
 from benchmarks.celery_workers import POOLS, celery_workers
 from benchmarks.results import Ratio, Result
 from benchmarks.rig import Rig, running, wait_for
+from tests.support.programs import listens
 from workers import ports
 from workers.gateway.loadgen import Load, generate
 from workers.local.children import Child
@@ -82,9 +83,9 @@ def streams(rig: Rig) -> Iterator[Result]:
     with rig.web() as api:
         http = rate("http", api.removesuffix("/api/v1"))
     with running(broker):
-        wait_for(lambda: ports.listens(broker_port))
+        wait_for(lambda: listens(broker_port))
         with running(rig.part("gateway", f"--port={port}", **settings)):
-            wait_for(lambda: ports.listens(port))
+            wait_for(lambda: listens(port))
             for transport, name in (("ws", "WebSocket"), ("mqtt", "MQTT")):
                 yield Ratio(
                     f"Ingest by {name}", rate(transport, urls[transport]), "HTTP", http, "/s"

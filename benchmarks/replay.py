@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import psycopg
 import requests
@@ -43,8 +44,10 @@ def replay(rig: Rig) -> Iterator[Result]:
 
     with rig.web() as api:
         call = {"json": {"all": True}, "headers": {"Authorization": f"Bearer {key}"}}
-        rates = [timed(lambda: requests.post(f"{api}/deliveries/retry", **call)) for _ in range(5)]
-    ours, theirs = statistics.median(rates), timed(_row_by_row)
+        by_api = partial(requests.post, f"{api}/deliveries/retry", **call)
+        timed(by_api)  # Like the baseline's, its process is to be warm.
+        turns = [(timed(by_api), timed(_row_by_row)) for _ in range(3)]
+    ours, theirs = map(statistics.median, zip(*turns, strict=True))
     yield Ratio("Replay 10,000 by the API", ours, "Row by row, an enqueue each", theirs, "/s", 15)
     by_command = timed(lambda: rig.command("replay", "--all", "--yes", "--json"))
     yield Figure("The same by `replay`, with its start-up", by_command, "/s")

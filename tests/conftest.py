@@ -1,5 +1,6 @@
 """Every test runs against a real, private PostgreSQL and Redis, emptied before it starts."""
 
+import gc
 from contextlib import ExitStack
 
 import argon2
@@ -9,17 +10,16 @@ import pytest
 from hypothesis import settings as hypothesis_settings
 
 from app import redis_client
-from app.database import db, disconnect
+from app.database import db, disconnect, run_alone
 from app.factory import create_app
 from app.services import keys, passwords, tenants, users
 from app.services.actors import cli_actor
 from tests.support.clients import PASSWORD, Api, IsolatedClient, Visitor, isolated
 from tests.support.pipeline import Pipeline, execute
-from tests.support.programs import program
+from tests.support.programs import listens, program
 from tests.support.receiver import Receiver
 from workers.local.children import Child
 from workers.local.servers import private_servers
-from workers.ports import listens
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
@@ -44,6 +44,7 @@ def installation(environ):
     with private_servers(app.config["SETTINGS"]) as (postgresql, redis):
         with app.app_context():
             flask_migrate.upgrade()
+        gc.freeze()  # Or each collection would look through all that has been imported.
         yield app, postgresql, redis
 
 
@@ -59,7 +60,10 @@ def app(installation):
     with app.app_context():
         # Deleting deliveries writes to tally_changes.
         tables = [*reversed(db.metadata.sorted_tables), "tally_changes"]
-        execute(";".join(f"DELETE FROM {table}" for table in tables))
+        # Deleting is quicker, but after a large test its dead rows would slow the next ones.
+        large = run_alone("SELECT pg_relation_size('deliveries') > 500000")[0][0]
+        names = ", ".join(db.metadata.tables)
+        execute(f"TRUNCATE {names}" if large else ";".join(f"DELETE FROM {it}" for it in tables))
         with redis_client.connect(settings.redis_url, timeout=5) as client:
             client.flushall()
         yield app

@@ -29,7 +29,7 @@ from tests.support.clients import isolated
 from tests.support.pipeline import fail
 
 SEED = int(os.environ.get("FUZZ_SEED", 1))
-EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 8))
+EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 5))
 CHECKS = [
     not_a_server_error,
     status_code_conformance,

@@ -15,8 +15,9 @@ from app.services.incoming import MAX_REQUEST_BYTES
 from tests.support.clients import PASSWORD
 from tests.support.deployment import new_browser, sign_in_at
 from tests.support.pipeline import ROOT
+from tests.support.programs import listens
 from tests.support.waiting import wait_for
-from workers.ports import free_port, listens
+from workers.ports import free_port
 
 EMAIL = "admin@example.com"
 AROUND_THE_EXAMPLE = """

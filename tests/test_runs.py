@@ -27,7 +27,8 @@ def queued():
 
 def test_a_run_of_50000_killed_midway_finishes_with_each_replayed_once(acme, receiver, pipeline):
     for n in range(5):
-        acme.channel(receiver.url(), f"hook{n}")
+        # The receiver has a thread for each request.
+        acme.channel(receiver.url(), f"hook{n}", max_in_flight=40)
     ids = acme.send_many(10_000)
     for start in range(0, len(ids), 5000):
         fail(ids[start : start + 5000])

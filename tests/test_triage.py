@@ -1,6 +1,8 @@
 """Dismissing, restoring, cancelling and sending early; and the tallies that follow it all."""
 
 import random
+from collections import Counter
+from datetime import UTC
 
 from app.database import run_alone
 from app.services import health
@@ -84,8 +86,10 @@ def test_tallies_equal_the_deliveries_whatever_is_done_to_them(acme):
         FROM deliveries GROUP BY 1, 2, 3""")
     tallied = run_alone("""
         SELECT state, channel_id, hour, sum(count) FROM (
-            SELECT state, channel_id, hour, count FROM tallies WHERE state <> 'all_failed'
+            SELECT state, channel_id, hour, count FROM tallies WHERE state !~ '^(all|tenant)_'
             UNION ALL SELECT state, channel_id, hour, count FROM tally_changes
         ) both_tables GROUP BY 1, 2, 3 HAVING sum(count) <> 0""")
     assert len(truth) > 4
     assert set(tallied) == set(truth)
+    charted = sum((bar.counts for bar in health.bars(cli_actor(), "30d", UTC)), Counter())
+    assert charted == {it: count("deliveries", f"status = '{it}'") for it in ("sent", "failed")}

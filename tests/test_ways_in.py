@@ -16,9 +16,10 @@ import requests
 from tests.support.alert_providers import Telegram
 from tests.support.clients import Api
 from tests.support.pipeline import ROOT, count, metric
+from tests.support.programs import listens
 from tests.support.waiting import wait_for
 from workers.gateway import mqtt
-from workers.ports import free_port, listens
+from workers.ports import free_port
 
 FIRING = {
     "status": "firing",

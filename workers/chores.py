@@ -14,6 +14,7 @@ from app.services import (
     sign_in,
     subscriptions,
     tenant_removal,
+    waits,
 )
 from workers.lifetime import Periodic
 
@@ -29,7 +30,7 @@ def start_chores() -> list[Periodic]:
         Periodic("replay runs", 0.2, run_steps.step_runs),
         Periodic("bursts", 0.5, bursts.send_updates),
         Periodic("outages", 0.5, outages.tend),
-        Periodic("expired deliveries", 2, outages.expire_waiting),
+        Periodic("expired deliveries", 2, waits.expire_waiting),
         Periodic("counts", 10, metrics.fold_counts),
         Periodic("tallies", 2, health.fold_tallies),
         Periodic("retention", 1, retention.Retention().step),

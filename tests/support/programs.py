@@ -1,5 +1,7 @@
 import os
 import shutil
+import socket
+from contextlib import suppress
 
 import pytest
 
@@ -9,3 +11,9 @@ def program(name):
     if not (path := shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"Install {name}.")
     return path
+
+
+def listens(port):
+    with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+        return True
+    return False

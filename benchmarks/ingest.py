@@ -68,7 +68,11 @@ def streams(rig: Rig) -> Iterator[Result]:
     """WebSocket and MQTT against HTTP, each with 16 senders that wait for every answer."""
     key, port, broker_port = rig.tenant("streams", 1), ports.free_port(), ports.free_port()
     mosquitto = shutil.which("mosquitto") or "/usr/sbin/mosquitto"
-    broker = Child("mosquitto", [mosquitto, "-p", str(broker_port)], log=rig.home / "broker.log")
+    config = rig.home / "mosquitto.conf"
+    config.write_text(
+        f"listener {broker_port} 127.0.0.1\nallow_anonymous true\nset_tcp_nodelay true\n"
+    )
+    broker = Child("mosquitto", [mosquitto, "-c", config], log=rig.home / "broker.log")
     urls = {"ws": f"ws://127.0.0.1:{port}", "mqtt": f"mqtt://127.0.0.1:{broker_port}"}
     settings = {"RESTANTE_MQTT_URL": urls["mqtt"], "RESTANTE_MQTT_KEYS": f"load/#={key}"}
 

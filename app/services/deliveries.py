@@ -97,7 +97,11 @@ def oldest_first(
     actor: Actor, where: DeliveryFilter, limit: int, after: tuple[Any, ...] | None
 ) -> sa.Select[datetime, str]:
     """The positions in ORDER of the matches that follow one. The filter must have a status."""
-    query = sa.select(*ORDER).where(where.where(actor)).order_by(*ORDER).limit(limit)
+    # The planner guesses too few matches. If it could see the limit, it would take that for all
+    # of them, and sort them anew for each chunk.
+    hidden = sa.select(sa.literal(limit)).scalar_subquery()
+    query = sa.select(*ORDER).where(where.where(actor)).order_by(*ORDER)
+    query = query.limit(hidden if limit > 1 else 1)
     return query.where(sa.tuple_(*ORDER) > after) if after else query
 
 

@@ -1,21 +1,27 @@
 """Takes messages from an MQTT broker, and acknowledges each only once it is committed."""
 
 import queue
+import socket
 import ssl
 import threading
 import zlib
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
+from itertools import chain, takewhile
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import msgspec
 import structlog
+from flask import Flask
 from paho.mqtt import client as mqtt
 from paho.mqtt.enums import CallbackAPIVersion
 
 from app.errors import SetupError
 from app.services import streaming
-from workers.lifetime import start_thread
+from workers.lifetime import start_thread, this_app
 
 log = structlog.get_logger()
 
@@ -24,6 +30,7 @@ REPLIES = "restante/replies/"
 # Refusals that are about the message itself. Any other may pass, so the message waits.
 _FINAL = (400, 409, 413, 422)
 MAX_WAITING = 1000
+TOPICS_AT_ONCE = 16
 
 
 def connect(url: str, client_id: str = "") -> mqtt.Client:
@@ -38,6 +45,7 @@ def connect(url: str, client_id: str = "") -> mqtt.Client:
             client.username_pw_set(unquote(parts.username), unquote(parts.password or ""))
         if parts.scheme == "mqtts":
             client.tls_set_context(ssl.create_default_context())
+        client.on_socket_open = _send_at_once
         client.reconnect_delay_set(1, 10)
         client.connect(parts.hostname or "", port)
     except (KeyError, ValueError):
@@ -46,6 +54,11 @@ def connect(url: str, client_id: str = "") -> mqtt.Client:
         place = f"{parts.hostname}:{port}"
         raise SetupError(f"Cannot reach the MQTT broker at {place}: {error}. Start it.") from None
     return client
+
+
+def _send_at_once(_client: Any, _data: Any, connection: Any) -> None:
+    """Otherwise each small packet may wait 40 ms for the last to be acknowledged."""
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
 class Subscriber:
@@ -91,13 +104,34 @@ class Subscriber:
             log.warning("mqtt_qos0_dropped", topic=self._topic)
 
     def _run(self) -> None:
-        while (message := self._inbox.get()) is not None and not self._stopped.is_set():
-            # A retained message comes again with every subscription.
-            if message.retain or message.topic.startswith(REPLIES) or self._take(message):
-                self._client.ack(message.mid, message.qos)
+        """Topics go side by side, so that they share commits. Each keeps its order."""
+        take_in_turn = partial(self._take_in_turn, this_app())
+        with ThreadPoolExecutor(TOPICS_AT_ONCE) as pool:
+            while waiting := self._waiting():
+                by_topic = defaultdict(list)
+                for message in waiting:
+                    by_topic[message.topic].append(message)
+                taken = set(map(id, chain.from_iterable(pool.map(take_in_turn, by_topic.values()))))
+                for message in waiting:  # MQTT wants them acknowledged as they came.
+                    if id(message) in taken:
+                        self._client.ack(message.mid, message.qos)
+
+    def _waiting(self) -> list[mqtt.MQTTMessage]:
+        """At least one, unless we are to stop."""
+        found = [self._inbox.get()]
+        while len(found) < TOPICS_AT_ONCE and not self._inbox.empty():
+            found.append(self._inbox.get())
+        return [] if self._stopped.is_set() else [it for it in found if it is not None]
+
+    def _take_in_turn(self, app: Flask, messages: list[mqtt.MQTTMessage]) -> list[mqtt.MQTTMessage]:
+        with app.app_context():
+            return list(takewhile(self._take, messages))
 
     def _take(self, message: mqtt.MQTTMessage) -> bool:
         """False if we were stopped first. The broker then sends it again."""
+        # A retained message comes again with every subscription.
+        if message.retain or message.topic.startswith(REPLIES):
+            return True
         while True:
             reply = self._stream.answer(bytes(message.payload))
             if "error" in reply:

@@ -42,7 +42,13 @@ class Streams:
                 problem = f"This source may have {sender.max_connections} connections."
                 raise RateLimited(problem, retry_after=5, code="too_many_connections")
         except Refusal as refusal:
-            return web.json_response({"error": refusal.describe()}, status=refusal.status)
+            wait = (
+                {"Retry-After": str(refusal.retry_after)}
+                if isinstance(refusal, RateLimited)
+                else {}
+            )
+            body = {"error": refusal.describe()}
+            return web.json_response(body, status=refusal.status, headers=wait)
         except UNAVAILABLE:
             raise web.HTTPServiceUnavailable from None
 

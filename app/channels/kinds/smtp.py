@@ -7,6 +7,7 @@ from email.header import Header
 from email.mime.text import MIMEText
 from email.policy import compat32
 from email.utils import format_datetime
+from functools import lru_cache
 from typing import Annotated, Literal
 
 import aiosmtplib
@@ -27,6 +28,7 @@ _HOST = whole_text("[A-Za-z0-9.:-]+", "a host's name or address")
 _PORTS = {"starttls": 587, "tls": 465, "none": 25}
 
 
+@lru_cache(maxsize=1000)
 def _mailbox(text: str) -> str | None:
     try:
         return email_validator.validate_email(

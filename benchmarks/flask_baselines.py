@@ -1,5 +1,6 @@
 """The least that a Flask route can do to accept messages. They run on Restante's own web server."""
 
+import gc
 import sys
 
 import msgspec
@@ -70,6 +71,7 @@ def with_celery():
 
 
 def load_app() -> Flask:
+    gc.freeze()  # As in Restante's web processes.
     return app
 
 

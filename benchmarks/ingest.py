@@ -29,12 +29,12 @@ def ingest(rig: Rig) -> Iterator[Result]:
         return load.post_all(url, key, load.for_seconds(SECONDS, bodies), connections)
 
     with rig.web() as api, rig.web(baseline=True) as baseline:
-        for connections, target in ((16, None), (64, 0.7)):
+        for connections in (16, 64):
             both = [f"{it}/messages" for it in (api, baseline)]
             turns = [[rate(url, load.messages(), connections) for url in both] for _ in range(3)]
             singly, bare = map(statistics.median, zip(*turns, strict=True))
             work = f"Single-message ingest, {connections} connections"
-            yield Ratio(work, singly, "A bare Flask route", bare, "/s", target)
+            yield Ratio(work, singly, "A bare Flask route", bare, "/s", 0.7)
         batched = 500 * rate(f"{api}/messages/batch", [load.batch()], 4)
         yield Ratio("Batch ingest, 500 a call", batched, "Single messages", singly, "/s", 8)
         spread = rate(f"{api}/messages", load.messages(5000), key=many)
@@ -76,10 +76,10 @@ def streams(rig: Rig) -> Iterator[Result]:
     urls = {"ws": f"ws://127.0.0.1:{port}", "mqtt": f"mqtt://127.0.0.1:{broker_port}"}
     settings = {"RESTANTE_MQTT_URL": urls["mqtt"], "RESTANTE_MQTT_KEYS": f"load/#={key}"}
 
-    def rate(transport: str, url: str) -> float:
+    def rate(transport: str, url: str, senders: int = 16) -> float:
         rig.empty()
         done = uvloop.run(
-            generate(Load(transport, url, key, "load", 1e9, 5000, 16, None, "event.0"))
+            generate(Load(transport, url, key, "load", 1e9, 5000, senders, None, "event.0"))
         )
         assert done["accepted"] == 5000, done
         return done["accepted"] / done["seconds"]
@@ -94,3 +94,5 @@ def streams(rig: Rig) -> Iterator[Result]:
                 yield Ratio(
                     f"Ingest by {name}", rate(transport, urls[transport]), "HTTP", http, "/s"
                 )
+            alone = rate("mqtt", urls["mqtt"], senders=1)
+            yield Ratio("Ingest by MQTT, one sender on one topic", alone, "HTTP", http, "/s")

@@ -33,7 +33,7 @@ PAGES = {
     "Deliveries by type": "/admin/deliveries?type=event.3",
     "Deliveries, four filters": "/admin/deliveries?status=failed&cause=dns"
     "&channel=channel+0&tenant=large",
-    "Deliveries, a deep page": "/admin/deliveries?to=18d",
+    "Deliveries, a deep page": "/admin/deliveries?cursor={deep}",
     "Deliveries of a small tenant": "/admin/deliveries?tenant=small",
     "Deliveries, search": "/admin/deliveries?q=order-5000",
     "Messages": "/admin/messages",
@@ -77,7 +77,11 @@ def _signed_in(site: str, key: str) -> Callable[[str], None]:
     browser.post(f"{site}/login", form)
     browser.headers["Authorization"], browser.trust_env = f"Bearer {key}", False
 
+    # Nine tenths of the way back through the history.
+    deep = requests.get(f"{site}/api/v1/deliveries?to=18d&limit=1", headers=browser.headers).json()
+
     def get(path: str) -> None:
+        path = path.format(deep=deep["next_cursor"])
         assert browser.get(site + path, allow_redirects=False).status_code == 200
 
     return get

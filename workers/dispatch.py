@@ -22,12 +22,18 @@ from workers.pacing import Pacer, ReplayBrake
 # The backlog waits in PostgreSQL, where its order can still be chosen, and not in Redis.
 QUEUED_PER_WORKER = 200
 # New messages of channels with no backlog go to the front of RQ's queue, ahead of backlogs and
-# replays: this many at a time, and seldom enough that the rest of the queue still moves.
+# replays: this many at a time, and no more often than this.
 OVERTAKING = 100
 OVERTAKE_EVERY_SECONDS = 0.015
 PROMPT_SECONDS = 0.25
+# Nothing overtakes once the queue has had no room for the others for this long.
+STANDSTILL_SECONDS = 0.25
+# A job is due from the start of its transaction, and seen only after the end.
+COMMIT_SECONDS = 0.015
 # While replays are braked, so few at a time that no worker is busy with them for long.
 BRAKED_BATCH = 50
+MANY_LANES = 1000
+REUSE_SECONDS = 0.5
 PROBES_PER_PASS = 100
 PROBE_EVERY_SECONDS = 0.125
 
@@ -42,7 +48,9 @@ class Dispatcher:
         # Whether messages may have been accepted since the last look.
         self.arrivals = False
         self._busy_channels: set[str] = set()
-        self._probe_at = self._overtake_at = 0.0
+        self._due: list[DueLane] = []
+        self._probe_at = self._overtake_at = self._room_at = 0.0
+        self._looked_at = self._look_again_at = 0.0
 
     def learn(self, feedback: Mapping[str, Feedback]) -> None:
         self._dealer.windows.learn(feedback)
@@ -67,11 +75,14 @@ class Dispatcher:
         room = fleet.workers * QUEUED_PER_WORKER - queued
         # RQ charges by the job. While workers have a queue to get through, wait for a full one.
         budget = max(room - room % min(self._batch_size, QUEUED_PER_WORKER), 0)
-        may_overtake = self.arrivals and now >= self._overtake_at and room > -OVERTAKING
-        due = outbox.due_lanes(self._connection) if budget or may_overtake else []
+        self._room_at = now if budget else self._room_at
+        others_move = room > -OVERTAKING and now < self._room_at + STANDSTILL_SECONDS
+        may_overtake = self.arrivals and now >= self._overtake_at and others_move
+        due = self._due_lanes(now) if budget or may_overtake else []
         prompt = [lane for lane in due if _is_prompt(lane)] if self.arrivals else []
-        self.arrivals &= not (budget or may_overtake)
-        self._brake.note_wait(max((lane.overdue_seconds for lane in prompt), default=0), now)
+        if budget or may_overtake:
+            self._note_waits(prompt, now)
+            self.arrivals = False
         if now < self._brake.next_at:
             due = [lane for lane in due if lane.lane != Lane.REPLAY]
         allowances = self._pacer.allowances(due, in_flight, now)
@@ -90,6 +101,20 @@ class Dispatcher:
             budget = min(budget, BRAKED_BATCH)
         quotas = self._dealer.deal(due, in_flight, fleet.capacity, budget, allowances)
         return 0 < self._hand_out(quotas, in_flight) < quotas.total() == budget
+
+    def _due_lanes(self, now: float) -> list[DueLane]:
+        """Finding thousands takes longer than serving them, so such a list is used for a while."""
+        if self.arrivals or now >= self._look_again_at:
+            self._due = outbox.due_lanes(self._connection)
+            self._look_again_at = now + REUSE_SECONDS if len(self._due) > MANY_LANES else 0
+            return self._due
+        return [lane for lane in self._due if lane.channel_id not in self.breakers.open]
+
+    def _note_waits(self, prompt: Sequence[DueLane], now: float) -> None:
+        """Only of what came since the last look. The rest waits for its own window or rate."""
+        unseen_for, self._looked_at = now - self._looked_at + COMMIT_SECONDS, now
+        waits = (lane.overdue_seconds for lane in prompt if not lane.send_rate)
+        self._brake.note_wait(max((wait for wait in waits if wait < unseen_for), default=0), now)
 
     def _in_flight(self) -> list[InFlight]:
         return outbox.in_flight(self._connection, self._longest_send)

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import sqlalchemy as sa
@@ -79,7 +79,9 @@ def _spans(actor: Actor, where: DeliveryFilter) -> Iterator[dict[str, object]]:
     row = newest_first(actor, where, CHUNK_SIZE, _bound("before")).c
     last_of_chunk = sa.select(row.updated_at, row.id).offset(CHUNK_SIZE - 1)
     last_of_chunk = last_of_chunk.order_by(row.updated_at.desc(), row.id.desc())
-    position: Sequence[object] | None = (datetime.max.replace(tzinfo=UTC), "")
+    # Just after the newest row, so that one that changes meanwhile cannot be read twice.
+    newest = db.session.scalar(sa.select(newest_first(actor, where, 1, None).c.updated_at))
+    position: Sequence[object] | None = newest and (newest + timedelta.resolution, "")
     while position:
         span = dict(zip(("before_time", "before_id"), position, strict=True))
         position = db.session.execute(last_of_chunk, span).first()

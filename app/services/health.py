@@ -20,6 +20,8 @@ MAX_CHANNELS = 12
 
 _ALL_FAILED = "all_failed"
 _LIVE = ("waiting", "retrying")
+# These are as of now. The others are by the hour.
+_CURRENT = (_ALL_FAILED, *_LIVE)
 _FOLD = """
 WITH taken AS (DELETE FROM tally_changes RETURNING *)
 INSERT INTO tallies (state, hour, channel_id, tenant_id, count)
@@ -79,12 +81,12 @@ def bars(actor: Actor, period: str, zone: tzinfo, channel_id: str | None = None)
     starts = [first + width * n for n in range(count)]
     result = [Bar(start, start + width - timedelta.resolution) for start in starts]
 
-    rows = _tallies(actor, [channel_id]) if channel_id else _tenant_tallies(actor)
     names = {f"{'' if channel_id else 'tenant_'}{it}": it for it in ("sent", "delivered", "failed")}
+    rows = _tallies(actor, names, first, [channel_id] if channel_id else None)
     bar = sa.func.date_bin(width, rows.c.hour, first).label("bar")
     query = (
         sa.select(bar, rows.c.state, _total(rows))
-        .where(rows.c.state.in_(names), rows.c.hour.between(first, result[-1].end))
+        .where(rows.c.hour <= result[-1].end)
         .group_by(bar, rows.c.state)
     )
     for hour, state, total in db.session.execute(query):
@@ -96,11 +98,8 @@ def counts_by_channel(
     actor: Actor, sent_since: datetime, channel_ids: Collection[str] | None = None
 ) -> defaultdict[str, Counter[str]]:
     """`failed`, `pending` and `retrying` now, and `sent` and `delivered` since a whole hour."""
-    rows = _tallies(actor, channel_ids)
-    recently_sent = rows.c.state.in_(["sent", "delivered"]) & (rows.c.hour >= sent_since)
-    query = sa.select(rows.c.channel_id, rows.c.state, _total(rows)).where(
-        rows.c.state.in_([_ALL_FAILED, *_LIVE]) | recently_sent
-    )
+    rows = _tallies(actor, (*_CURRENT, "sent", "delivered"), sent_since, channel_ids)
+    query = sa.select(rows.c.channel_id, rows.c.state, _total(rows))
     counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for channel_id, state, total in db.session.execute(
         query.group_by(rows.c.channel_id, rows.c.state)
@@ -117,15 +116,14 @@ def counts_by_channel(
 
 
 def dead_letter_count(actor: Actor) -> int:
-    rows = _tallies(actor, None)
-    return db.session.scalar(sa.select(_total(rows)).where(rows.c.state == _ALL_FAILED)) or 0
+    return db.session.scalar(sa.select(_total(_tallies(actor, [_ALL_FAILED])))) or 0
 
 
 def backlog_of(tenant_id: str) -> int:
     """For ingest, and so outside the session."""
-    rows = _tallies(Actor("system", "ingest", "", frozenset({Permission.READ}), tenant_id), None)
+    rows = _tallies(Actor("system", "ingest", "", frozenset({Permission.READ}), tenant_id), _LIVE)
     with hot_connection() as connection:
-        return connection.scalar(sa.select(_total(rows)).where(rows.c.state.in_(_LIVE))) or 0
+        return connection.scalar(sa.select(_total(rows))) or 0
 
 
 def worst_first(counts: dict[str, Counter[str]]) -> list[ChannelHealth]:
@@ -153,13 +151,11 @@ def longest_waiting_since(counts: Mapping[str, Counter[str]]) -> datetime | None
 
 def totals_by_tenant(actor: Actor) -> defaultdict[str, Counter[str]]:
     """Each tenant's `backlog` and `dead_letters`."""
-    rows = _tallies(actor, None)
+    rows = _tallies(actor, _CURRENT)
     name = sa.case((rows.c.state == _ALL_FAILED, "dead_letters"), else_="backlog").label("name")
     query = sa.select(rows.c.tenant_id, name, _total(rows)).group_by(rows.c.tenant_id, name)
     totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for tenant_id, what, total in db.session.execute(
-        query.where(rows.c.state.in_([_ALL_FAILED, *_LIVE]))
-    ):
+    for tenant_id, what, total in db.session.execute(query):
         totals[tenant_id][what] = total
     return totals
 
@@ -191,31 +187,30 @@ def _latest_errors(channel_ids: Collection[str]) -> dict[str, str | None]:
     return dict(db.session.execute(query).all())
 
 
-def _tallies(actor: Actor, channel_ids: Collection[str] | None) -> sa.Subquery:
+def _tallies(
+    actor: Actor,
+    states: Collection[str],
+    since: datetime | None = None,
+    channel_ids: Collection[str] | None = None,
+) -> sa.Subquery:
+    """Folded or not yet. Each part has its own conditions, so that it is read by an index."""
     actor.require(Permission.READ)
-    parts = [
-        sa.select(table.c.state, table.c.hour, table.c.channel_id, table.c["count"].label("n"))
-        .add_columns(table.c.tenant_id)
-        .where(actor.owns(table.c.tenant_id))
-        .where(sa.true() if channel_ids is None else table.c.channel_id.in_(channel_ids))
-        for table in (Tally.__table__, tally_changes)
-    ]
-    changes = tally_changes.c
-    unfolded = (sa.literal(_ALL_FAILED), changes.hour, changes.channel_id, changes["count"])
-    failed = (
-        parts[1].with_only_columns(*unfolded, changes.tenant_id).where(changes.state == "failed")
-    )
-    return sa.union_all(*parts, failed).subquery()
 
+    def part(table: Any, state: Any, stored: Mapping[str, str]) -> sa.Select[*tuple[Any, ...]]:
+        of = table.c
+        columns = (of.hour, of.channel_id, of.tenant_id, of["count"].label("n"))
+        query = sa.select(state.label("state"), *columns).where(actor.owns(of.tenant_id))
+        timeless = of.state.in_([it for it, name in stored.items() if name in _CURRENT])
+        query = query.where(
+            timeless | of.state.in_(list(stored)) & (of.hour >= since) if since else timeless
+        )
+        return query if channel_ids is None else query.where(of.channel_id.in_(channel_ids))
 
-def _tenant_tallies(actor: Actor) -> sa.Subquery:
-    actor.require(Permission.READ)
-    changes = tally_changes.c
-    folded = sa.select(Tally.state, Tally.hour, Tally.count.label("n"))
-    unfolded = sa.select("tenant_" + changes.state, changes.hour, changes["count"])
-    return sa.union_all(
-        folded.where(actor.owns(Tally.tenant_id)), unfolded.where(actor.owns(changes.tenant_id))
-    ).subquery()
+    # A change counts towards its own state, and towards the sums that end in that state's name.
+    names = {state.rpartition("_")[2]: state for state in states}
+    renamed = sa.case(names, value=tally_changes.c.state)
+    folded = part(Tally.__table__, Tally.state, {state: state for state in states})
+    return sa.union_all(folded, part(tally_changes, renamed, names)).subquery()
 
 
 def _total(rows: sa.Subquery) -> sa.ColumnElement[int]:

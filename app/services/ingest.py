@@ -26,6 +26,9 @@ MAX_DELIVERIES_PER_REQUEST = 100_000
 # Requests up to this size share a statement and a commit with those that come at the same time.
 SMALL_ROWS, SMALL_BYTES = 100, 64 * 1024
 
+# After these nothing of a shared statement is stored, and any one request may have been the cause.
+_ANOTHERS_FAULT = (sa.exc.IntegrityError, sa.exc.DataError)
+
 _REMEMBERED = """
 SELECT request_hash, reply FROM idempotency_keys WHERE source_id = %(source)s AND key = %(key)s
 """
@@ -77,17 +80,22 @@ def _store(intake: Intake) -> list[Accepted]:
         return rows.accepted
     rows = storing.rows_for(intake)
     small = len(rows.messages) + len(rows.deliveries) <= SMALL_ROWS
-    if small and sum(map(len, rows.payloads)) <= SMALL_BYTES:
-        # Nothing was stored, and it may have been another request's fault.
-        with suppress(sa.exc.IntegrityError, sa.exc.DataError):
+    if small and sum(map(_size, intake.messages)) <= SMALL_BYTES:
+        with suppress(*_ANOTHERS_FAULT):
             return _commit_together(rows)
     return _commit([rows])[0]
+
+
+def _size(message: NewMessage) -> int:
+    texts = (message.title, message.body, *(message.to or {}).values(), *(message.channels or ()))
+    return len(message.data) + sum(map(len, filter(None, texts)))
 
 
 def _commit(requests: Sequence[storing.Rows]) -> list[list[Accepted]]:
     with hot_connection() as connection:
         storing.write(connection, requests)
-    wakeups.announce_arrival()
+    if any(rows.deliveries for rows in requests):
+        wakeups.announce_arrival()
     return [rows.accepted for rows in requests]
 
 
@@ -117,8 +125,8 @@ def _admit(intake: Intake) -> None:
         burst_ids = admission.admit(intake.sender, intake.messages)
     except admission.Limited as refusal:
         counts = intake.counts(**{f"{refusal.scope}_limited": len(intake.messages)})
-        with hot_connection() as connection:
-            storing.write(connection, [storing.Rows(counts)])
+        with suppress(*_ANOTHERS_FAULT):  # It is only a count.
+            _commit_together(storing.Rows(counts))
         raise
     intake.burst_ids, intake.unchecked = burst_ids or (), burst_ids is None
 

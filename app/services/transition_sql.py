@@ -146,7 +146,8 @@ WITH finished AS (
     RETURNING delivery_id
 ), rescheduled AS (
     UPDATE jobs
-    SET token = NULL, handed_at = NULL, leased_at = NULL, due_at = least(
+    SET lane = CASE lane WHEN {Lane.LAST_TRY:d} THEN {Lane.FRESH:d} ELSE lane END,
+        token = NULL, handed_at = NULL, leased_at = NULL, due_at = least(
         greatest(
             due_at,
             now() + make_interval(secs => (%(results)s::jsonb -> delivery_id -> 'delay')::float)

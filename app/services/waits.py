@@ -54,7 +54,8 @@ UPDATE outages SET probe_at = now() WHERE id = ANY(ARRAY(
 
 _RAN_OUT = f"""
 SELECT * FROM (
-    SELECT o.began_at, o.cause, o.error, c.dedupe_seconds IS NOT NULL AS costs_money,
+    SELECT o.began_at, o.cause, o.error,
+           c.dedupe_seconds IS NULL AND o.asked_to_wait_until <= now() AS may_try,
            ARRAY({_ran_out("o.confirmed_at")} LIMIT {BATCH_SIZE}) ids
     {_HOLDING} AND o.confirmed_at IS NOT NULL OFFSET 0
 ) found WHERE ids <> '{{}}' ORDER BY random() LIMIT {BATCHES_PER_PASS}
@@ -98,7 +99,7 @@ def end_overdue() -> None:
                 "and the retry schedule has run out"
             )
             ids = set(found.ids)
-            if found.cause in _MAY_BE_THE_MESSAGE and not found.costs_money:
+            if found.cause in _MAY_BE_THE_MESSAGE and found.may_try:
                 untried = run(db.session.connection(), _GIVE_A_LAST_TRY, ids=as_array(ids))
                 ids -= {row.id for row in untried}
             given_up += _give_up(list(ids), Cause(found.cause), problem)

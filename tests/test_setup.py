@@ -65,6 +65,7 @@ def test_the_demo_runs_twice_and_its_printed_steps_work(tmp_path):
         first_summary = re.search(r".* became dead letters", printed)[0]
     with started("demo", home, "Ctrl-C") as (_, url, printed):
         assert first_summary in printed
+        assert "delivery_failed" not in printed
         email, password = re.search(r"(admin@\S+) +(\S+)", printed).groups()
         browser = requests.Session()
         token = re.search(r'csrf_token"[^>]*value="(.+?)"', browser.get(f"{url}/login").text)[1]

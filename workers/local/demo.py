@@ -33,6 +33,8 @@ def run_demo(parent: Home, host: str, port: int, workers: int) -> None:
         f"127.0.0.1,{environ.get('RESTANTE_ALLOWED_NETWORKS', '')}"
     )
     environ["RESTANTE_SEND_TIMEOUT_SECONDS"] = str(SLOW_SECONDS - 1)
+    # A warning for each sample dead letter would bury the guide.
+    environ.setdefault("RESTANTE_LOG_LEVEL", "error")
     stop = StopFlag()
     with (
         create_app(environ).app_context(),

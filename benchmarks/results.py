@@ -27,14 +27,14 @@ class Ratio:
         return (self.at_least or 0) <= self.value <= (self.at_most or self.value)
 
     def cells(self) -> list[str]:
-        target = f"{self.at_least:.2g} or more" if self.at_least else ""
-        target = f"{self.at_most:.2g} at most" if self.at_most else target
+        target = f"{self.at_least:.3g} or more" if self.at_least else ""
+        target = f"{self.at_most:.3g} at most" if self.at_most else target
         return [
             self.work,
             _figure(self.ours, self.unit),
             self.compared_with,
             _figure(self.theirs, self.unit),
-            f"{self.value:.{2 if self.value < 2 else 1}f}",
+            f"{self.value:.{4 if self.value < 0.01 else 2 if self.value < 2 else 1}f}",
             target + ("" if self.met else ": **missed**"),
         ]
 

@@ -22,9 +22,7 @@ _WRONG = (
 
 def check_secret_key() -> None:
     """Under a wrong key, every delivery would become a dead letter."""
-    if not _keys_in_use():
-        _adopt_key()
-    if not has_keys(_keys_in_use()):
+    if not has_keys(_keys_in_use() or _adopt_key()):
         raise SetupError(_WRONG)
 
 
@@ -63,16 +61,18 @@ def _keys_in_use() -> set[str]:
     return set(db.session.scalars(sa.select(SealingKey.id)))
 
 
-def _adopt_key() -> None:
-    """The first process decides, if it can read the secrets that there are."""
+def _adopt_key() -> set[str]:
+    """The first process decides, if it can read the secrets there are. Returns the keys in use."""
     db.session.execute(sa.select(sa.func.pg_advisory_xact_lock(int(Lock.SEALING_KEYS))))
-    if _keys_in_use():
-        return
+    if in_use := _keys_in_use():
+        return in_use
     sample = db.session.scalar(sa.select(Channel.sealed).where(Channel.sealed != "").limit(1))
     if sample and not vault.opens(sample):
         raise SetupError(_WRONG)
     keys = current_settings().secret_keys if sample else [current_settings().secret_key]
-    db.session.add_all(SealingKey(id=id) for id in set(map(vault.key_id, keys)))
+    adopted = set(map(vault.key_id, keys))
+    db.session.add_all(SealingKey(id=id) for id in adopted)
+    return adopted
 
 
 def _encrypt_anew(column: Any) -> int:

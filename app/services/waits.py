@@ -85,7 +85,7 @@ def expire_waiting() -> None:
     """A held delivery is never claimed, so no worker would notice that it has expired."""
     for _ in range(BATCHES_PER_PASS):
         ids = [row.id for row in run(db.session.connection(), _EXPIRED)]
-        if not (ids and _give_up(ids, Cause.EXPIRED, "The message expired while it waited")):
+        if not _give_up(ids, Cause.EXPIRED, "The message expired while it waited"):
             break
     db.session.commit()
 
@@ -110,6 +110,8 @@ def end_overdue() -> None:
 
 
 def _give_up(ids: Sequence[str], cause: Cause, problem: str) -> int:
+    if not ids:
+        return 0
     waiting = sa.select(Job.delivery_id).where(Job.delivery_id.in_(ids), Job.token.is_(None))
     locked = db.session.scalars(waiting.with_for_update(skip_locked=True)).all()
     failed = transitions.give_up(db.session.connection(), locked, cause, problem)
